@@ -1,0 +1,51 @@
+"""Soft Actor-Critic and its off-policy family, on PyTorch and Gymnasium."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from supple.errors import SuppleError, SuppleWarning
+
+if TYPE_CHECKING:
+    from supple.agent import Agent
+    from supple.config import Config
+    from supple.envs.batched import BatchedEnv
+    from supple.importers import import_checkpoint
+    from supple.policy import Policy, load_policy
+    from supple.spaces import Spaces
+    from supple.train.callbacks import Callback
+
+__version__ = "0.1.0"
+__all__ = [
+    "Agent",
+    "BatchedEnv",
+    "Callback",
+    "Config",
+    "Policy",
+    "Spaces",
+    "SuppleError",
+    "SuppleWarning",
+    "import_checkpoint",
+    "load_policy",
+]
+
+# Importing PyTorch takes seconds, and `supple --help` should not wait for it.
+_HOMES = {
+    "Agent": "supple.agent",
+    "BatchedEnv": "supple.envs.batched",
+    "Callback": "supple.train.callbacks",
+    "Config": "supple.config",
+    "Policy": "supple.policy",
+    "Spaces": "supple.spaces",
+    "import_checkpoint": "supple.importers",
+    "load_policy": "supple.policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'supple' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,53 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+import sys
+import warnings
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from supple import __version__
+from supple.errors import SuppleError, SuppleWarning, suggest
+
+COMMANDS = {
+    "train": "Train a policy, into a run folder.",
+    "resume": "Go on with a run.",
+    "eval": "Score a run's policy.",
+    "play": "Watch a policy, in a window or as a video.",
+    "export": "Write a policy as an ONNX file.",
+    "import": "Turn another library's checkpoint into a run.",
+    "report": "Compare runs on one page.",
+    "recipes": "List the algorithms.",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help"):
+        commands = "\n".join(f"  {command:9}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: supple COMMAND [options]\n\n{commands}\n\n`supple COMMAND --help` lists a command's options.")
+        return 0
+    if name == "--version":
+        print(f"supple {__version__}")
+        return 0
+    # As under `python -m`, a `module:name` may lie in the working directory. It goes last, to hide no package.
+    sys.path.append(str(Path.cwd()))
+    try:
+        if name not in COMMANDS:
+            raise SuppleError(f"There is no command {name!r}.{suggest(name, COMMANDS)} `supple --help` lists them.")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            import_module(f"supple.cli.{name}").run(rest)
+    except SuppleError as error:
+        print(f"supple: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    print(
+        f"supple: warning: {message}" if category is SuppleWarning else f"{category.__name__}: {message}",
+        file=sys.stderr,
+    )

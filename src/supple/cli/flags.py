@@ -1,0 +1,84 @@
+"""A command's own options, through tyro, and the settings tree as flags."""
+
+import re
+import textwrap
+from typing import Any, TypeVar
+
+import tyro
+
+from supple.config import Config, setting_fields, takes_list
+from supple.errors import SettingError
+from supple.settings.tree import Tree, merge
+from supple.settings.yaml_file import parse
+
+Options = TypeVar("Options")
+_TEXT = ("label", "init_from", "device", "env", "recipe")  # taken as typed, not as YAML
+
+
+def parse_options(options: type[Options], command: str, arguments: list[str]) -> Options:
+    return tyro.cli(options, prog=f"supple {command}", args=arguments, config=(tyro.conf.FlagCreatePairsOff,))
+
+
+def parse_with_settings(options: type[Options], command: str, arguments: list[str]) -> tuple[Options, Tree]:
+    """A flag that is not in `options` is a setting: `--critic.count 4`, `--actor.hidden 64 64`, `--no-progress`."""
+    fields, own = setting_fields(), {"help", *options.__annotations__}
+    left, settings = [], dict[str, Any]()
+    queue = list(arguments)
+    while queue:
+        word = queue.pop(0)
+        flag, has_value, attached = word.removeprefix("--").partition("=")
+        head, marker, keyword = re.sub(r"-kwargs\.", "_kwargs.", flag).partition("_kwargs.")
+        name = head.replace("-", "_") + marker[:-1]
+        if not word.startswith("--") or name in own:
+            left.append(word)
+            continue
+        positive = re.sub(r"(^|\.)no_", r"\1", name)
+        if name not in fields and positive in fields:
+            settings = merge(settings, {positive: False})
+            continue
+        if name not in fields and name not in Config.model_fields:
+            Config(**merge({}, {name: None}))  # raises, with the closest names
+        annotation = fields[name].annotation if name in fields else dict
+        words = [attached] if has_value else _take_values(queue, annotation)
+        value = _value(name, words, annotation)
+        settings = merge(settings, {name: {keyword: value} if keyword else value})
+    try:
+        return parse_options(options, command, left), settings
+    except SystemExit as stop:
+        if not stop.code:
+            print(_settings_help(own))
+        raise
+
+
+def _is_switch(annotation: Any) -> bool:
+    return annotation is bool or bool in getattr(annotation, "__args__", ())
+
+
+def _take_values(queue: list[str], annotation: Any) -> list[str]:
+    words: list[str] = []
+    if _is_switch(annotation):  # its value may be left out, so the next word may be the environment
+        is_value = queue and queue[0].lower() in ("true", "false", "yes", "no", "on", "off", "0", "1", "auto", "null")
+        return [queue.pop(0) if is_value else "true"]
+    while queue and not queue[0].startswith("--") and (takes_list(annotation) or not words):
+        words.append(queue.pop(0))
+    return words
+
+
+def _value(name: str, words: list[str], annotation: Any) -> Any:
+    if not words:
+        raise SettingError(f"--{name} needs a value.")
+    if name in _TEXT:
+        return words[0]
+    if takes_list(annotation) and len(words) == 1 and "," in words[0] and words[0][0] not in "[{":
+        words = [f"[{words[0]}]"]
+    values = [parse(word, f"The value of --{name}") for word in words]
+    return values if len(values) > 1 else values[0]
+
+
+def _settings_help(own: set[str]) -> str:
+    lines = ["settings (each overrides the recipe's and the file's; a value is YAML, and a list may be several words):"]
+    for name, field in setting_fields().items():
+        if name not in own:
+            lines.append(f"  --{name.replace('_', '-')}")
+            lines += textwrap.wrap(field.description, 100, initial_indent=" " * 8, subsequent_indent=" " * 8)
+    return "\n".join(lines)

@@ -1,0 +1,150 @@
+"""What flows between the parts: environment ─Step─▶ trainer ─Transition─▶ replay ─Batch─▶ learner."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Obs = dict[str, Tensor]
+"""Raw observation groups by name. A sequence group comes with `<group>_mask`."""
+
+# What replay adds to an `Obs` for the encoders that read time. No group's name starts with a colon.
+HISTORY_MASK = ":history_mask"  # [batch, history]: false before the episode's start
+PREVIOUS_ACTION = ":previous_action"  # [sequence, time, action]
+ROWS = ":rows"  # [sequence, length]: the times whose features the losses see
+
+Tree = TypeVar("Tree")
+
+
+class Step(NamedTuple):
+    """One vector step, with every reset convention settled. Tensors are [env, ...]."""
+
+    obs: Obs  # what to act on next
+    successor: Obs  # where the action really led; differs from `obs` after a reset
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    real: Tensor  # false where the row is no transition: a reset, or an end whose successor is unknown
+    moved: int  # how many environments took a step
+    info: Mapping[str, Any]
+    idle: Tensor | None = None  # true where an environment only reset, and ignored its action
+
+
+class Transition(NamedTuple):
+    """What replay stores of a vector step. Actions are in the learner's units."""
+
+    obs: Obs
+    action: Tensor
+    reward: Tensor
+    next_obs: Obs
+    terminated: Tensor
+    ended: Tensor
+    real: Tensor
+
+
+class Batch(NamedTuple):
+    """Samples for one update. `reward` and `discount` already hold gamma, n-step and termination."""
+
+    obs: Obs
+    action: Tensor  # [batch, action]
+    reward: Tensor  # [batch, discount head]
+    discount: Tensor  # [batch, discount head]
+    next_obs: Obs
+    weight: Tensor  # [batch], with mean 1; zero for padding
+
+
+class Chunk(NamedTuple):
+    """A part of replay, as it goes to a checkpoint."""
+
+    start: int  # its first slot
+    version: int  # changes whenever its content does
+    tensors: dict[str, Tensor]  # views, not copies
+
+
+def map_tensors(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
+    """Applies `function` to the tensors of like-shaped dicts and tuples, and leaves other leaves alone."""
+    if isinstance(tree, Tensor):
+        return function(tree, *others)
+    if isinstance(tree, dict):
+        mapped: Any = {key: map_tensors(function, tree[key], *(other[key] for other in others)) for key in tree}
+    elif isinstance(tree, tuple):
+        fields = [map_tensors(function, *field) for field in zip(tree, *others, strict=True)]
+        mapped = type(tree)(*fields) if hasattr(tree, "_fields") else tuple(fields)
+    else:
+        mapped = tree
+    return mapped
+
+
+def leaves(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple) else ()
+    return [leaf for part in parts for leaf in leaves(part)]
+
+
+def with_leaves(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
+    """`tree` with these in place of its `leaves`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def to_device(tree: Tree, device: torch.device) -> Tree:
+    """Copies from the host to a GPU go through pinned memory, so that the host need not wait for them."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.device == device:
+            return tensor
+        if device.type == "cuda" and tensor.is_cpu:
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return map_tensors(move, tree)
+
+
+def copy_as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
+    """Always a copy, because simulators write their next step over the buffers that they returned."""
+    if isinstance(value, Tensor):
+        return value.detach().to(dtype, copy=True)
+    return torch.from_numpy(np.array(value, dtype=_NUMPY_TYPES[dtype], order="C"))
+
+
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.uint8: np.uint8, torch.bool: np.bool_}
+
+
+def where_rows(condition: Tensor, chosen: Any, other: Any) -> Tensor:
+    """`torch.where` with a condition on the leading axes. One of the two choices may be a number."""
+    axes = (chosen if isinstance(chosen, Tensor) else other).ndim
+    return torch.where(condition[(..., *(None,) * (axes - condition.ndim))], chosen, other)
+
+
+def derive_seed(seed: int, stream: str, index: int = 0) -> int:
+    """An independent 31-bit seed for each named stream, so that drawing from one never shifts another."""
+    return int(np.random.SeedSequence([seed, index, *stream.encode()]).generate_state(1)[0] >> 1)
+
+
+class Random:
+    """A named random stream on a device."""
+
+    def __init__(self, seed: int, stream: str, device: torch.device) -> None:
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(derive_seed(seed, stream))
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=self.generator, device=self.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"device": self.device.type, "state": self.generator.get_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["device"] == self.device.type:
+            self.generator.set_state(state["state"])
+        else:  # Each kind of device has its own generator, so the old stream can only seed the new one.
+            self.generator.manual_seed(derive_seed(0, state["state"].numpy().tobytes().hex()))

@@ -1,0 +1,1 @@
+"""Adapters: every kind of environment behind one `Step`."""

@@ -1,0 +1,75 @@
+"""The protocol for any batched simulator, and its adapter."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import gymnasium
+import torch
+from torch import Tensor
+
+from supple.data import Obs, Step, map_tensors, where_rows
+from supple.envs.adapter import Adapter
+from supple.errors import EnvError
+from supple.spaces import Spaces
+
+
+@runtime_checkable
+class BatchedEnv(Protocol):
+    """Many environments that step together, and reset by themselves in the step that ends an episode.
+
+    Values are arrays or tensors with a leading axis of `spaces.num_envs`. Actions come as tensors, on the same
+    device, if `reset` gave tensors, and otherwise as arrays.
+    """
+
+    spaces: Spaces
+
+    def reset(self, seed: int) -> Any:
+        """Resets every environment, and returns the observation."""
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
+        """Returns (obs, reward, terminated, truncated, final_obs, info).
+
+        Where an episode ended, `obs` is the next one's first observation, and `final_obs` holds the ended one's last;
+        its other rows are ignored. With `final_obs=None`, time-outs cannot be learned from.
+        """
+
+
+class Batched(Adapter):
+    """It never reads a value back, so a simulator on a GPU runs with no host sync.
+
+    `batched` may be a wrapper around the user's `env`.
+    """
+
+    def __init__(self, batched: BatchedEnv, env: Any = None) -> None:
+        if not isinstance(batched.spaces, Spaces):
+            raise EnvError("A `BatchedEnv` needs `spaces = supple.Spaces(observation_space, action_space, num_envs)`.")
+        super().__init__(batched if env is None else env, batched.spaces)
+        self.batched = batched
+        self.device: torch.device | None = None
+
+    def reset(self, seed: int) -> Obs:
+        raw = self.batched.reset(seed)
+        if isinstance(raw, tuple) and not isinstance(
+            self.spaces.observation_space, gymnasium.spaces.Tuple | gymnasium.spaces.Sequence
+        ):
+            raw = raw[0]  # (obs, info), as Gymnasium has it
+        obs, is_batch, self.device = self.groups.read(raw)
+        if not is_batch or len(obs[self.groups[0].name]) != self.spaces.num_envs:
+            raise EnvError(f"`reset` should give an observation for each of {self.spaces.num_envs} environments.")
+        return obs
+
+    def step(self, action: Tensor) -> Step:
+        result = self.batched.step(self.actions.answer(action, True, self.device))
+        if len(result) != 6:
+            raise EnvError("A `BatchedEnv`'s step should return (obs, reward, terminated, truncated, final_obs, info).")
+        raw, reward, terminated, truncated, final, info = result
+        obs = self.groups.from_batch(raw)
+        terminated = self.per_env(terminated, torch.bool, "terminated")
+        truncated = self.per_env(truncated, torch.bool, "truncated")
+        if final is None:  # Nothing bootstraps from a termination, so only time-outs are lost.
+            successor, real = obs, terminated | ~truncated
+        else:
+            ended, real = terminated | truncated, torch.ones_like(terminated)
+            successor = map_tensors(lambda last, new: where_rows(ended, last, new), self.groups.from_batch(final), obs)
+        reward = self.per_env(reward, torch.float32, "reward")
+        return Step(obs, successor, reward, terminated, truncated, real, len(real), info or {})

@@ -1,0 +1,107 @@
+"""One or more `gymnasium.Env`s, stepped in turn and reset in the same step."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor
+
+from supple.config import Config
+from supple.data import Obs, Step, derive_seed
+from supple.envs.adapter import Adapter, load_own_state, own_state
+from supple.envs.info import StackedInfo
+from supple.errors import EnvError
+from supple.spaces import Groups, Spaces
+
+LONGEST_RECORD = 100_000  # steps of an episode; a longer one is cut on resume
+
+
+class Copies(Adapter):
+    """A simulator's state cannot be stored, but it can be reached again from its reset and the actions since."""
+
+    def __init__(self, envs: list[gymnasium.Env]) -> None:
+        spaces = Spaces(envs[0].observation_space, envs[0].action_space, len(envs))
+        super().__init__(envs[0] if len(envs) == 1 else envs, spaces)
+        self.envs = envs
+        self.all_real = torch.ones(len(envs), dtype=torch.bool)
+        self.records: list[dict[str, Any] | None] = [None] * len(envs)
+
+    def bind(self, groups: Groups, config: Config) -> None:
+        super().bind(groups, config)
+        self.keeps_records = bool(config.resume_episodes)
+
+    def reset(self, seed: int) -> Obs:
+        return self.groups.from_rows([self._reset(i, derive_seed(seed, "copy", i)) for i in range(len(self.envs))])
+
+    def _reset(self, index: int, seed: int | None) -> Any:
+        env = self.envs[index]
+        if self.keeps_records:
+            random = None if seed is not None else env.unwrapped.np_random.bit_generator.state
+            self.records[index] = {"seed": seed, "random": random, "actions": []}
+        result = env.reset() if seed is None else env.reset(seed=seed)
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict):
+            raise EnvError("The environment's `reset` should return (obs, info), as Gymnasium's API asks.")
+        return result[0]
+
+    def step(self, action: Tensor) -> Step:
+        results = []
+        for index, own in enumerate(self.actions.to_numpy(action)):
+            if (record := self.records[index]) is not None:
+                record["actions"].append(own.copy())
+                self.records[index] = record if len(record["actions"]) <= LONGEST_RECORD else None
+            results.append(self.envs[index].step(own))
+        if len(results[0]) != 5:
+            raise EnvError(
+                f"The environment's `step` returned {len(results[0])} values. Gymnasium's API asks for five: "
+                "obs, reward, terminated, truncated, info."
+            )
+        rows, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        obs = successor = self.groups.from_rows(rows)
+        if any(terminated) or any(truncated):
+            infos = tuple(map(dict, infos))  # an environment may clear its dict when it resets
+            ends = enumerate(zip(terminated, truncated, strict=True))
+            obs = self.groups.from_rows([self._reset(i, None) if any(end) else rows[i] for i, end in ends])
+        return Step(
+            obs,
+            successor,
+            self.per_env(rewards, torch.float32, "reward"),
+            self.per_env(terminated, torch.bool, "terminated"),
+            self.per_env(truncated, torch.bool, "truncated"),
+            self.all_real,
+            len(rows),
+            StackedInfo(infos),
+        )
+
+    def close(self) -> None:
+        for env in self.envs if self.owned else ():
+            env.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        records = [record and record | {"actions": np.array(record["actions"])} for record in self.records]
+        return {"copies": [own_state(env) for env in self.envs], "records": records}
+
+    def resume(self, state: dict[str, Any], obs: Obs | None) -> bool:
+        self._load_own(state)
+        records = state.get("records", [])
+        if obs is None or not self.keeps_records or len(records) != len(self.envs) or None in records:
+            return False
+        reached = self.groups.from_rows([self._repeat(index, record) for index, record in enumerate(records)])
+        self._load_own(state)  # again, because repeating the steps has moved any counters
+        return all(name in obs and torch.equal(reached[name], obs[name]) for name in reached)
+
+    def _load_own(self, state: dict[str, Any]) -> None:
+        for env, own in zip(self.envs, state.get("copies", ()), strict=False):
+            load_own_state(env, own)
+
+    def _repeat(self, index: int, record: dict[str, Any]) -> Any:
+        env = self.envs[index]
+        if record["random"] is not None:
+            env.unwrapped.np_random.bit_generator.state = record["random"]
+        obs = self._reset(index, record["seed"])
+        for action in record["actions"]:
+            obs, _, terminated, truncated, _ = env.step(action.copy())
+            if terminated or truncated:
+                break
+        self.records[index] = record | {"actions": list(record["actions"])}
+        return obs

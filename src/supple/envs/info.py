@@ -1,0 +1,59 @@
+"""`info` in one form, Gymnasium's for vectors: each key holds an array with an entry for each environment."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+
+class StackedInfo(Mapping[str, Any]):
+    """One dict for each environment, stacked only for the keys that are asked for. A missing number is NaN."""
+
+    def __init__(self, infos: Sequence[Mapping[str, Any]]) -> None:
+        self.infos = infos
+
+    def __getitem__(self, key: str) -> Any:
+        present = [info[key] for info in self.infos if key in info]
+        if not present:
+            raise KeyError(key)
+        if all(isinstance(value, Mapping) for value in present):
+            return StackedInfo([info.get(key, {}) for info in self.infos])
+        if all(isinstance(value, Number | np.bool_) for value in present):
+            return np.array([info.get(key, np.nan) for info in self.infos])
+        stacked = np.empty(len(self.infos), object)
+        for index, info in enumerate(self.infos):
+            stacked[index] = info.get(key)
+        return stacked
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(key for info in self.infos for key in info))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def look_up(info: Mapping[str, Any], key: str) -> Any:
+    """The value at `key`, where a dot may reach into a nested dict; None if there is none.
+
+    It is NaN for the environments that Gymnasium's `_<key>` mask leaves out. An ended episode's `final_info` wins.
+    """
+    value = _masked(info, key)
+    final = _masked(info["final_info"], key) if isinstance(info.get("final_info"), Mapping) else None
+    if isinstance(final, np.ndarray) and final.dtype.kind == "f":
+        return final if value is None else np.where(np.isnan(final), value, final)
+    return value
+
+
+def _masked(info: Mapping[str, Any], key: str) -> Any:
+    if key in info:
+        value, mask = info[key], info.get(f"_{key}")
+        is_masked = mask is not None and isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype != object
+        return np.where(np.asarray(mask), value, np.nan) if is_masked else value
+    outer, _, inner = key.partition(".")
+    return _masked(info[outer], inner) if isinstance(info.get(outer), Mapping) else None
+
+
+def find_success(info: Mapping[str, Any]) -> Any:
+    found = look_up(info, "is_success")
+    return look_up(info, "success") if found is None else found

@@ -1,0 +1,128 @@
+"""From what the user calls an environment to an adapter, making no more copies than were asked for."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from supple.config import Config
+from supple.envs.adapter import Adapter
+from supple.envs.batched import Batched, BatchedEnv
+from supple.envs.copies import Copies
+from supple.envs.vector import Pool, Vector
+from supple.errors import EnvError, import_extra, install_hint, suggest
+from supple.user_code import resolve
+
+POOL = "envpool:"
+
+
+class Opened(NamedTuple):
+    adapter: Adapter
+    is_shipped: bool  # an id of Gymnasium's or EnvPool's own, so a copy costs nothing and moves nothing
+
+
+def is_instance(env: Any) -> bool:
+    return not isinstance(env, str | type) and (hasattr(env, "step") or not callable(env))
+
+
+def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1) -> Opened:
+    """Makes `count` copies; unless told, `shipped_count` of a shipped id and one of anything else."""
+    wrappers = [resolve(wrapper, "wrappers") for wrapper in config.wrappers]
+
+    def wrap(made: Any) -> Any:
+        return reduce(lambda inner, wrapper: wrapper(inner), wrappers, made)
+
+    if is_instance(env):
+        return Opened(adapt(wrap(env)), False)
+    if isinstance(env, str) and env.startswith(POOL):
+        if wrappers:
+            raise EnvError("`wrappers` cannot wrap an EnvPool id. Use the Gymnasium id, or leave them out.")
+        make_pool = _pool_maker(env.removeprefix(POOL), config, count or shipped_count)
+        adapter: Adapter = Pool(make_pool(0), make_pool)
+        is_shipped = True
+    else:
+        make = _maker(env, config.env_kwargs)
+        first = make()
+        is_shipped = (
+            isinstance(env, str) and str(first.spec and first.spec.entry_point).startswith("gymnasium.envs.")
+            if isinstance(first, gymnasium.Env)
+            else False
+        )
+        adapter = adapt(wrap(first))
+        more = (count or (shipped_count if is_shipped else 1)) - 1
+        if more and isinstance(adapter, Copies):
+            others = [make() for _ in range(more)]
+            if any(other is first for other in others):
+                raise EnvError("The environment's factory returns the same object each time. Set num_envs=1.")
+            adapter = Copies([*adapter.envs, *map(wrap, others)])
+    adapter.owned = True
+    return Opened(adapter, is_shipped)
+
+
+def adapt(env: Any) -> Adapter:
+    ancestors = {ancestor.__module__.partition(".")[0] for ancestor in type(env).__mro__}
+    if "envpool" in ancestors:
+        return Pool(env)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return Vector(env)
+    if isinstance(env, gymnasium.Env):
+        return Copies([env])
+    if "gym" in ancestors:
+        raise EnvError(
+            f"{type(env).__name__} is written for the old `gym`. Derive it from `gymnasium.Env`, or wrap it: "
+            "`pip install shimmy`, then `shimmy.GymV26CompatibilityV0(env=env)` (V21 where `step` gives four values)."
+        )
+    if isinstance(env, BatchedEnv):
+        return Batched(env)
+    raise EnvError(
+        f"A {type(env).__name__} is not an environment that supple knows. Give a Gymnasium id, a `gymnasium.Env` or "
+        "`VectorEnv`, a function that makes one, or a `supple.BatchedEnv`."
+    )
+
+
+def _maker(env: Any, keywords: dict[str, Any]) -> Callable[[], Any]:
+    if not isinstance(env, str):
+        return lambda: env(**keywords)
+    module, _, name = env.rpartition(":")
+    if module:  # `module:Id` registers an id; `module:name` is a class or function
+        resolve(f"{module}:__name__", "env")
+        if not any(name in (spec.id, spec.name) for spec in gymnasium.registry.values()) and "-" not in name:
+            return _maker(resolve(env, "env"), keywords)
+
+    def make() -> gymnasium.Env:
+        try:
+            return gymnasium.make(name, **keywords)
+        except gymnasium.error.DependencyNotInstalled as error:
+            hint = install_hint("mujoco") if "mujoco" in str(error).lower() else str(error)
+            raise EnvError(f"{name} needs a package that is not installed. {hint}") from error
+        except (gymnasium.error.Error, ImportError) as error:
+            if name in gymnasium.registry:
+                raise EnvError(f"Gymnasium cannot make {name}: {error}") from error
+            raise EnvError(
+                f"Gymnasium has no environment {name!r}.{suggest(name, gymnasium.registry)} "
+                "For an id that another package registers, write `module:Id`."
+            ) from error
+        except TypeError as error:
+            if not keywords:
+                raise
+            raise EnvError(f"{name} cannot be made with these `env_kwargs`: {error}") from error
+
+    return make
+
+
+def _pool_maker(name: str, config: Config, count: int) -> Callable[[int], Any]:
+    envpool = import_extra("envpool", "envpool")
+    if name not in envpool.list_all_envs():
+        raise EnvError(f"EnvPool has no environment {name!r}.{suggest(name, envpool.list_all_envs())}")
+    threads = {} if config.threads == "auto" else {"num_threads": config.threads}
+
+    def make(seed: int) -> Any:
+        try:
+            return envpool.make(
+                name, env_type="gymnasium", num_envs=count, **{"seed": seed, **threads, **config.env_kwargs}
+            )
+        except (TypeError, ValueError) as error:
+            raise EnvError(f"EnvPool cannot make {name} with these `env_kwargs`: {error}") from error
+
+    return make

@@ -1,0 +1,1 @@
+"""The update, its parts, and running it fast."""

@@ -1,0 +1,187 @@
+"""Everything that an update reads and changes: the networks, their targets and their optimisers."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from supple.config import Config, Network
+from supple.data import Batch, Obs, derive_seed
+from supple.learn import rules
+from supple.learn.steppers import Stepper, Weights, make_stepper
+from supple.learn.tally import Tally
+from supple.learn.temperature import Temperature
+from supple.nets.actors import Actor
+from supple.nets.critics import Critics
+from supple.nets.heads import HEADS, CategoricalHead
+from supple.nets.normalizers import RewardScale
+from supple.nets.recurrent import ListReader, Memory
+from supple.spaces import ActionMap, Spaces
+from supple.user_code import resolve
+
+Net = TypeVar("Net", Actor, Critics)
+Terms = Mapping[str, Tensor]
+SATURATED = 0.99  # an action beyond this counts as stuck at its bound
+
+
+class Learner(nn.Module):
+    """Provisional. `learn/update.py` holds the losses; this holds what they act on."""
+
+    def __init__(self, spaces: Spaces, config: Config, device: torch.device) -> None:
+        super().__init__()
+        self.config, self.device = config, device
+        self.actions = ActionMap(spaces.action_space, config.action_bounds)
+        with torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(derive_seed(config.seed, "weights"))
+            self.head = HEADS[config.critic.head](config.critic)
+            self.actor = Actor(spaces.observation_space, self.actions, config)
+            self.critic = Critics(spaces.observation_space, self.actions, self.head.size, config)
+        if config.critic.learn:
+            self.actor.encoder.borrow_pixels(self.critic.encoder)
+        self.target_critic = _follower(self.critic)
+        self.target_actor = _follower(self.actor) if config.actor.target else None
+        self.average_actor = _follower(self.actor) if config.actor.average else None
+        self.temperature = Temperature(config.temperature, self.actions)
+        self.reward_scale = RewardScale(config)
+        self.target_rule = rules.target_rule(config.critic)
+        self.actor_reduction = rules.ACTOR_REDUCTIONS[config.actor.reduction]
+        self.to(device)
+
+        has_recurrence = any(isinstance(module, nn.RNNBase) for module in self.modules())
+        automatic = torch.bfloat16 if device.type in ("cuda", "xpu") and not has_recurrence else None
+        self.half_type = {"bf16": torch.bfloat16, "fp16": torch.float16, "auto": automatic}.get(config.precision)
+        plain_adam = Network(betas=config.critic.betas, eps=config.critic.eps)
+        self.steppers = nn.ModuleDict(
+            {
+                "critic": self._stepper(self.critic, config.critic),
+                "temperature": make_stepper(dict(self.temperature.named_parameters()), plain_adam, {}, False),
+                "actor": self._stepper(self.actor, config.actor),
+            }
+        )
+        edge_mass = ["edge_mass"] if isinstance(self.head, CategoricalHead) else []
+        self.tallies = nn.ModuleDict(
+            {
+                "critic": Tally(["critic_loss", "critic_grad_norm", "q_mean", "target_min", "target_max", *edge_mass]),
+                "temperature": Tally(["ent_coef_loss"]),
+                "actor": Tally(["actor_loss", "actor_grad_norm", "entropy", "std", "action_saturation"]),
+            }
+        )
+        self._extra_losses = {
+            role: resolve(getattr(config, role).extra_loss, f"{role}.extra_loss") for role in ("actor", "critic")
+        }
+        self.to(device).eval()
+
+    def _stepper(self, net: Actor | Critics, settings: Network) -> Stepper:
+        lr = self.config.recurrent.lr
+        lr_factors = {
+            name: lr / settings.lr
+            for prefix, module in net.named_modules()
+            if lr is not None and settings.lr and isinstance(module, ListReader | Memory)
+            for name, _ in module.named_parameters(prefix)
+        }
+        return make_stepper(trained_weights(net), settings, lr_factors, self.half_type == torch.float16)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Only the networks' products are cast: they return float32, and so targets and losses are float32."""
+        if self.half_type is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.half_type, cache_enabled=False)
+
+    def backup_actor(self) -> Actor:
+        return self.actor if self.target_actor is None else self.target_actor
+
+    def deployed_actor(self) -> Actor:
+        return self.actor if self.average_actor is None else self.average_actor
+
+    def step_critic(self, loss: Tensor, batch: Batch, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
+        loss = self._with_extra("critic", loss, batch, terms)
+        ok, norm = self.steppers["critic"](loss, trained_weights(self.critic), lr)
+        used = batch.weight[:, None] > 0
+        metrics = {
+            "critic_loss": loss / self.critic.count,
+            "critic_grad_norm": norm,
+            "q_mean": (terms["q"] * batch.weight[:, None]).mean() / self.reward_scale.factor,
+            "target_min": torch.where(used, terms["backup"], torch.inf).min() / self.reward_scale.factor,
+            "target_max": torch.where(used, terms["backup"], -torch.inf).max() / self.reward_scale.factor,
+        }
+        self.tally("critic").add({**terms, **metrics}, ok & used.any())
+        return {"critic_loss": loss, "critic_ok": ok, "alpha": self.temperature.alpha()}
+
+    def step_temperature(self, loss: Tensor, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
+        # A batch that the critic could not learn from says nothing about α either.
+        guarded = torch.where(terms["critic_ok"], loss, torch.nan)
+        ok, _ = self.steppers["temperature"](guarded, dict(self.temperature.named_parameters()), lr)
+        self.tally("temperature").add({"ent_coef_loss": loss}, ok)
+        return {"temperature_loss": loss, "alpha": self.temperature.alpha()}
+
+    def step_actor(self, loss: Tensor, batch: Batch, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
+        loss = self._with_extra("actor", loss, batch, terms)
+        ok, norm = self.steppers["actor"](loss, trained_weights(self.actor), lr)
+        saturated = (terms["policy_action"].abs() > SATURATED) & (not self.actions.discrete)
+        metrics = {
+            "actor_loss": loss,
+            "actor_grad_norm": norm,
+            "entropy": -(terms["log_prob"] * batch.weight).mean(),
+            "std": terms["std"],
+            "action_saturation": saturated.float().mean(),
+        }
+        self.tally("actor").add(metrics, ok)
+        return {"actor_loss": loss, "actor_ok": ok, "alpha": self.temperature.alpha()}
+
+    def _with_extra(self, role: str, loss: Tensor, batch: Batch, terms: Terms) -> Tensor:
+        extra = self._extra_losses[role]
+        return loss if extra is None else loss + extra(self, batch, terms)
+
+    @torch.no_grad()
+    def move_targets(self, terms: Terms, critic_tau: Tensor, actor_tau: Tensor) -> None:
+        """θ′ ← θ′ + τ(θ − θ′), except after a skipped step."""
+        _follow(self.target_critic, self.critic, critic_tau * terms.get("critic_ok", 1))
+        if self.target_actor is not None:
+            _follow(self.target_actor, self.actor, actor_tau * terms.get("actor_ok", 1))
+        if self.average_actor is not None and self.config.actor.average and "actor_ok" in terms:
+            _follow(self.average_actor, self.actor, self.config.actor.average * terms["actor_ok"])
+
+    def observe(self, obs: Obs, real: Tensor) -> None:
+        """A frozen network keeps its normaliser too."""
+        for net, settings in ((self.actor, self.config.actor), (self.critic, self.config.critic)):
+            if settings.learn:
+                net.encoder.inputs.observe(obs, real)
+
+    @torch.no_grad()
+    def value(self, obs: Obs, action: Tensor) -> Tensor:
+        """[critic, batch] at `gamma`, in the environment's reward units. Each row counts as an episode's start."""
+        carry = self.critic.encoder.carry
+        obs, _ = carry.open(obs, action.new_zeros(len(action), carry.size))
+        return self.head.mean(self.head.decode(self.critic(obs, action[None])))[0, ..., -1] / self.reward_scale.factor
+
+    def stepper(self, name: str) -> Stepper:
+        return self.steppers[name]  # type: ignore[return-value]
+
+    def tally(self, name: str) -> Tally:
+        return self.tallies[name]  # type: ignore[return-value]
+
+
+def trained_weights(net: Actor | Critics) -> Weights:
+    borrowed = tuple(f"encoder.pixels.{key}." for key in net.encoder.borrowed)
+    return {
+        name: weight
+        for name, weight in net.named_parameters()
+        if weight.requires_grad and not name.startswith(borrowed)
+    }
+
+
+def _follower(net: Net) -> Net:
+    """A copy with no gradient that shares the normalisers."""
+    inputs = net.encoder.inputs
+    return copy.deepcopy(net, {id(inputs): inputs}).requires_grad_(False)
+
+
+def _follow(follower: nn.Module, net: nn.Module, tau: Tensor) -> None:
+    for old, new in zip(follower.parameters(), net.parameters(), strict=True):
+        old.addcmul_(new - old, tau)
+    for kept, current in zip(follower.buffers(), net.buffers(), strict=True):
+        if kept is not current:  # the statistics of a user's module
+            kept.copy_(torch.where(tau > 0, current, kept))

@@ -1,0 +1,168 @@
+"""From a loss to new weights: unscale, check, clip, apply."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from supple.config import Network
+from supple.errors import SettingError, suggest
+
+Weights = Mapping[str, Tensor]
+LOSS_SCALE, LOSS_SCALE_GROWS_AFTER = 2.0**16, 2000  # as in `torch.amp.GradScaler`
+
+
+class Stepper(nn.Module):
+    """A step whose loss or gradient is not finite changes nothing, and is counted.
+
+    `lr_factors` scales the learning rate of the weights that it names.
+    """
+
+    skipped: Tensor
+    skipped_in_a_row: Tensor
+    loss_scale: Tensor
+    good_in_a_row: Tensor
+
+    def __init__(self, weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> None:
+        super().__init__()
+        self.settings, self.scale_loss = settings, scale_loss
+        self.shapes = {name: weight.shape for name, weight in weights.items()}
+        self.lr_factors = [lr_factors.get(name, 1.0) for name in weights]
+        for counter in ("skipped", "skipped_in_a_row", "good_in_a_row"):
+            self.register_buffer(counter, torch.zeros((), dtype=torch.int64))
+        self.register_buffer("loss_scale", torch.tensor(LOSS_SCALE))
+
+    def forward(self, loss: Tensor, weights: Weights, lr: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether the step was taken, and the gradient's norm before clipping."""
+        tensors = list(weights.values())
+        gradients = torch.autograd.grad(
+            loss * self.loss_scale if self.scale_loss else loss, tensors, materialize_grads=True
+        )
+        with torch.no_grad():
+            gradient = torch.cat([part.reshape(-1) for part in gradients])
+            if self.scale_loss:
+                gradient = gradient / self.loss_scale
+            norm = gradient.square().sum().sqrt()
+            ok = (norm + loss).isfinite()
+            if self.settings.max_grad_norm is not None:
+                gradient = gradient * (self.settings.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+            self.apply_gradient(gradient, tensors, lr, ok)
+            self._count(ok)
+        return ok, norm
+
+    def _count(self, ok: Tensor) -> None:
+        self.skipped.add_(~ok)
+        self.skipped_in_a_row.copy_((self.skipped_in_a_row + 1) * ~ok)
+        if self.scale_loss:
+            grows = self.good_in_a_row + 1 >= LOSS_SCALE_GROWS_AFTER
+            self.good_in_a_row.copy_((self.good_in_a_row + 1) * (ok & ~grows))
+            self.loss_scale.copy_((self.loss_scale * torch.where(ok, 1.0 + grows, 0.5)).clamp(2.0**-14, 2.0**40))
+
+    def by_weight(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = flat.split([shape.numel() for shape in self.shapes.values()])
+        return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+    def apply_gradient(self, gradient: Tensor, weights: list[Tensor], lr: Tensor, ok: Tensor) -> None:
+        raise NotImplementedError
+
+    def moments(self) -> dict[str, dict[str, Any]]:
+        """The optimiser's state by weight, under the names that `torch.optim` gives it."""
+        raise NotImplementedError
+
+    def load_moments(self, moments: Mapping[str, Mapping[str, Any]]) -> None:
+        raise NotImplementedError
+
+
+class AdamStepper(Stepper):
+    """Adam and AdamW as plain tensor operations, which can be traced into the update's graph."""
+
+    step: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+    def __init__(self, weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> None:
+        super().__init__(weights, settings, lr_factors, scale_loss)
+        self.decoupled = settings.optimizer.casefold() == "adamw"
+        size = sum(weight.numel() for weight in weights.values())
+        self.register_buffer("step", torch.zeros((), dtype=torch.int64), persistent=False)
+        self.register_buffer("exp_avg", torch.zeros(size), persistent=False)
+        self.register_buffer("exp_avg_sq", torch.zeros(size), persistent=False)
+
+    def apply_gradient(self, gradient: Tensor, weights: list[Tensor], lr: Tensor, ok: Tensor) -> None:
+        (beta1, beta2), decay = self.settings.betas, self.settings.weight_decay
+        if decay and not self.decoupled:
+            gradient = gradient + decay * torch.cat([weight.reshape(-1) for weight in weights])
+        # A skipped step has a zero gradient and rates of zero, so nothing moves.
+        gradient, lr = torch.where(ok, gradient, 0), lr * ok
+        self.step.add_(ok)
+        self.exp_avg.add_((1 - beta1) * ok * (gradient - self.exp_avg))
+        self.exp_avg_sq.add_((1 - beta2) * ok * (gradient.square() - self.exp_avg_sq))
+        corrections = [1 - beta ** self.step.clamp(min=1) for beta in (beta1, beta2)]
+        direction = self.exp_avg / corrections[0] / ((self.exp_avg_sq / corrections[1]).sqrt() + self.settings.eps)
+        for weight, change, factor in zip(weights, self.by_weight(direction).values(), self.lr_factors, strict=True):
+            change = change + decay * weight if decay and self.decoupled else change
+            weight.addcmul_(change, lr, value=-factor)
+
+    def moments(self) -> dict[str, dict[str, Any]]:
+        first, second = self.by_weight(self.exp_avg), self.by_weight(self.exp_avg_sq)
+        return {name: {"step": self.step, "exp_avg": first[name], "exp_avg_sq": second[name]} for name in self.shapes}
+
+    def load_moments(self, moments: Mapping[str, Mapping[str, Any]]) -> None:
+        for name, own in self.moments().items():
+            for key, tensor in own.items() if name in moments else ():
+                tensor.copy_(moments[name][key])
+
+
+class TorchStepper(Stepper):
+    """Any optimiser of `torch.optim`. It reads `ok` and the rate back, so it runs eagerly."""
+
+    def __init__(self, weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> None:
+        super().__init__(weights, settings, lr_factors, scale_loss)
+        optimizer = _optimizer_class(settings.optimizer)
+        accepted = inspect.signature(optimizer).parameters
+        # Each optimiser has defaults of its own, which stand unless a setting departs from Adam's.
+        changed = {name: getattr(settings, name) for name in ("betas", "eps")}
+        changed = {name: value for name, value in changed.items() if value != Network.model_fields[name].default}
+        if settings.weight_decay or "weight_decay" in accepted:
+            changed["weight_decay"] = settings.weight_decay
+        keywords = {name: value for name, value in changed.items() if name in accepted or name == "weight_decay"}
+        keywords |= settings.optimizer_kwargs
+        try:
+            self.optimizer = optimizer([{"params": [weight]} for weight in weights.values()], settings.lr, **keywords)
+        except (TypeError, ValueError) as error:
+            raise SettingError(f"The optimiser {settings.optimizer} cannot be made with {keywords}: {error}") from error
+
+    def apply_gradient(self, gradient: Tensor, weights: list[Tensor], lr: Tensor, ok: Tensor) -> None:
+        if not ok:
+            return
+        parts = zip(self.optimizer.param_groups, self.by_weight(gradient).values(), self.lr_factors, strict=True)
+        for group, part, factor in parts:
+            group["params"][0].grad, group["lr"] = part, float(lr) * factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def moments(self) -> dict[str, dict[str, Any]]:
+        state = self.optimizer.state_dict()["state"]
+        return {name: state[index] for index, name in enumerate(self.shapes) if index in state}
+
+    def load_moments(self, moments: Mapping[str, Mapping[str, Any]]) -> None:
+        state = {index: dict(moments[name]) for index, name in enumerate(self.shapes) if name in moments}
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+
+
+def is_traceable(settings: Network) -> bool:
+    return settings.optimizer.casefold() in ("adam", "adamw") and not settings.optimizer_kwargs
+
+
+def make_stepper(weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> Stepper:
+    return (AdamStepper if is_traceable(settings) else TorchStepper)(weights, settings, lr_factors, scale_loss)
+
+
+def _optimizer_class(name: str) -> Any:
+    classes = {key: value for key, value in vars(torch.optim).items() if isinstance(value, type) and key != "Optimizer"}
+    for key, optimizer in classes.items():
+        if key.casefold() == name.casefold():
+            return optimizer
+    raise SettingError(f"`torch.optim` has no optimiser {name!r}.{suggest(name, classes)}")

@@ -1,0 +1,100 @@
+"""The settings that depend on the machine: `device`, `threads` and `compile`."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from supple.config import Config
+from supple.errors import SettingError, warn
+
+COMPILE_PAYS_AFTER = 5000  # updates: a first compile costs about what this many compiled updates save
+MOST_THREADS = 8  # matrices of these sizes gain nothing from more
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    threads: int
+    compile_from: int | None  # the update at which compiling starts; None is never
+
+    def to_stored(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def resolve_machine(config: Config, eager_because: str | None) -> Machine:
+    device = find_device(config.device)
+    threads = min(torch.get_num_threads(), _cores(), MOST_THREADS) if config.threads == "auto" else config.threads
+    if threads > _cores():
+        warn(f"`threads` is {threads}, but this process may use {_cores()} cores. Using {_cores()}.")
+    obstacle = eager_because or _missing_compiler(device)
+    if obstacle and config.compile is True:
+        warn(f"The update runs eagerly, because {obstacle}.")
+    planned = ((config.steps or 0) - config.learning_starts) * config.updates_per_step
+    compile_from = 0 if config.compile is True or planned >= COMPILE_PAYS_AFTER else COMPILE_PAYS_AFTER
+    return Machine(str(device), min(threads, _cores()), None if obstacle or not config.compile else compile_from)
+
+
+def reuse_machine(config: Config, eager_because: str | None, stored: Machine, changed: set[str]) -> Machine:
+    """What a run resolved before, except for the `changed` settings and what this machine lacks."""
+    if "device" not in changed:
+        lacks = not _has(torch.device(stored.device))
+        if lacks:
+            warn(f"The run used the device {stored.device}, which this machine lacks. Choosing another.")
+        config = config.model_copy(update={"device": "auto" if lacks else stored.device})
+    if "threads" not in changed:
+        config = config.model_copy(update={"threads": stored.threads})
+    machine = resolve_machine(config, eager_because)
+    if "compile" in changed or stored.compile_from is None:
+        return machine
+    if machine.compile_from is None and config.compile == "auto":
+        warn("The run was compiled, which is not possible here. It goes on eagerly.")
+    return machine if machine.compile_from is None else replace(machine, compile_from=stored.compile_from)
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise SettingError(f"{name!r} is not a device. Use auto, cpu, cuda, cuda:1 and so on.") from None
+    if not _has(device):
+        raise SettingError(f"This machine, or this build of PyTorch, has no device {name!r}. Use cpu or auto.")
+    return torch.empty(0, device=device).device  # with its index, so that it equals its tensors' device
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """PyTorch's thread count belongs to the whole process, so it is put back."""
+    before = torch.get_num_threads()
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
+
+
+def _has(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    backend = getattr(torch, device.type, None)
+    return hasattr(backend, "device_count") and (device.index or 0) < backend.device_count()  # type: ignore[union-attr]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _missing_compiler(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return None if find_spec("triton") else "Triton is not installed"
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    return None if any(map(shutil.which, compilers)) else "no C++ compiler was found (install g++, or set CXX)"

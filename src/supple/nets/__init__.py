@@ -1,0 +1,1 @@
+"""Layers with an ensemble axis, encoders, actors, critics, value heads and normalisers."""

@@ -1,0 +1,138 @@
+"""The actor, and the kinds of action that it can propose."""
+
+from typing import NamedTuple
+
+import gymnasium
+import torch
+from torch import Tensor, nn
+
+from supple.config import Actor as ActorSettings
+from supple.config import Config
+from supple.data import Obs
+from supple.maths.gaussian import log_density, log_tanh_jacobian, squash_into
+from supple.nets.encoders import Encoder
+from supple.nets.layers import Linear, build_body
+from supple.spaces import ActionMap
+
+
+class Proposal(NamedTuple):
+    """K weighted actions for each row, which stand for π in every expectation."""
+
+    action: Tensor  # [K, batch or 1, action]
+    log_prob: Tensor  # [K, batch]
+    weight: Tensor  # [K, batch], summing to 1 over K
+    std: Tensor  # the mean σ, for the log
+
+    def expect(self, values: Tensor) -> Tensor:
+        """E_π of [K, critic, batch, ...], as [critic, batch, ...]."""
+        if len(self.weight) == 1:
+            return values[0]
+        return (values * self.weight.view(len(values), 1, -1, *(1,) * (values.ndim - 3))).sum(0)
+
+    def entropy(self) -> Tensor:
+        return -(self.weight * self.log_prob).sum(0)
+
+
+class Deterministic:
+    """One action, with log π = 0."""
+
+    outputs_per_action = 1
+
+    def __init__(self, settings: ActorSettings) -> None:
+        self.settings = settings
+
+    def mode(self, output: Tensor) -> Tensor:
+        return self._squash(self._limit(output))
+
+    def sample(self, output: Tensor, noise: Tensor) -> Tensor:
+        return self.mode(output)
+
+    def propose(self, output: Tensor, noise: Tensor, smooth: bool) -> Proposal:
+        action, clip = self.mode(output), self.settings.target_noise_clip
+        if smooth and self.settings.target_noise:
+            action = action + (self.settings.target_noise * noise).clamp(-clip, clip)
+            action = action.clamp(-1, 1) if self.settings.squash else action
+        zero = torch.zeros_like(action[None, :, 0])
+        return Proposal(action[None], zero, zero + 1, action.new_zeros(()))
+
+    def _limit(self, mean: Tensor) -> Tensor:
+        limit = self.settings.mean_limit
+        return mean if limit is None else mean.clamp(-limit, limit)
+
+    def _squash(self, u: Tensor) -> Tensor:
+        return u.tanh() if self.settings.squash else u
+
+
+class Gaussian(Deterministic):
+    """u = μ + σ·ε and a = tanh u. The output holds the means, then the raw log σ."""
+
+    outputs_per_action = 2
+
+    def mode(self, output: Tensor) -> Tensor:
+        return super().mode(output[:, : output.shape[1] // 2])
+
+    def sample(self, output: Tensor, noise: Tensor) -> Tensor:
+        return self._squash(self._draw(output, noise)[0])
+
+    def propose(self, output: Tensor, noise: Tensor, smooth: bool) -> Proposal:
+        u, log_std = self._draw(output, noise)
+        log_prob = log_density(noise, log_std)
+        if self.settings.squash:
+            log_prob = log_prob - log_tanh_jacobian(u)
+        return Proposal(self._squash(u)[None], log_prob[None], torch.ones_like(log_prob)[None], log_std.exp().mean())
+
+    def _draw(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        mean, raw = output.chunk(2, -1)
+        bounds = self.settings.log_std_bounds
+        log_std = squash_into(raw, *bounds) if self.settings.log_std_squash else raw.clamp(*bounds)
+        return self._limit(mean) + log_std.exp() * noise, log_std
+
+
+class Categorical(Deterministic):
+    """Every action, one-hot, weighted by its probability."""
+
+    def mode(self, output: Tensor) -> Tensor:
+        return one_hot_max(output)
+
+    def sample(self, output: Tensor, noise: Tensor) -> Tensor:
+        gumbel = -(-torch.special.log_ndtr(noise)).log()
+        return one_hot_max(output + gumbel)
+
+    def propose(self, output: Tensor, noise: Tensor, smooth: bool) -> Proposal:
+        log_prob = output.log_softmax(-1).T
+        every_action = torch.eye(len(log_prob), device=output.device)[:, None]
+        return Proposal(every_action, log_prob, log_prob.exp(), output.new_zeros(()))
+
+
+def one_hot_max(scores: Tensor) -> Tensor:
+    return (scores.argmax(-1, keepdim=True) == torch.arange(scores.shape[-1], device=scores.device)).float()
+
+
+class Actor(nn.Module):
+    def __init__(self, observation_space: gymnasium.Space, actions: ActionMap, config: Config) -> None:
+        super().__init__()
+        settings = config.actor
+        kind = Categorical if actions.discrete else Deterministic if settings.deterministic else Gaussian
+        self.distribution = kind(settings)
+        self.encoder = Encoder("actor", observation_space, actions.size, config)
+        self.body = build_body(self.encoder.size, settings, None, "actor")
+        self.head = Linear(self.body.size, kind.outputs_per_action * actions.size, None)
+        if settings.zero_head:
+            nn.init.zeros_(self.head.weight)
+            nn.init.zeros_(self.head.bias)
+
+    def propose(self, obs: Obs, noise: Tensor, *, smooth: bool = False) -> Proposal:
+        """For a batch from replay. `noise` is standard normal; `smooth` marks the backup's next action."""
+        return self.distribution.propose(self._output(self.encoder(obs)[0]), noise, smooth)
+
+    def forward(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """One step of acting: the action and the next state. Without `noise`, the most likely action."""
+        carry = self.encoder.carry
+        obs, hidden = carry.open(obs, state)
+        features, hidden = self.encoder(obs, hidden)
+        output = self._output(features)
+        action = self.distribution.mode(output) if noise is None else self.distribution.sample(output, noise)
+        return action, carry.remember(carry.close(obs, hidden, state), action)
+
+    def _output(self, features: Tensor) -> Tensor:
+        return self.head(self.body(features)).float()

@@ -1,0 +1,143 @@
+"""From observation groups to rows of features. Encoders consume the time axis, so the losses never see it."""
+
+from typing import Any, Literal
+
+import gymnasium
+import torch
+from torch import Tensor, nn
+
+from supple.config import Config
+from supple.data import PREVIOUS_ACTION, ROWS, Obs
+from supple.nets.carry import HistoryCarry, MemoryCarry, NoCarry
+from supple.nets.inputs import Inputs, flat_size
+from supple.nets.layers import build_user_module, output_size
+from supple.nets.pixels import Pixels
+from supple.nets.recurrent import ListReader, Memory, pick_times
+from supple.spaces import Groups
+
+Role = Literal["actor", "critic"]
+
+
+class Encoder(nn.Module):
+    """[batch, features]; or [member, batch, features] where each critic has a learned reader of its own.
+
+    Vectors and images are encoded once for all members.
+    """
+
+    def __init__(self, role: Role, space: gymnasium.Space, action_size: int, config: Config) -> None:
+        super().__init__()
+        self.groups = Groups.read_by(role, space, config)
+        self.inputs = Inputs(self.groups, config.normalize_observations)
+        self.stacked = role == "critic"
+        # A recurrent part reads one frame at a time. Otherwise a history's frames lie side by side.
+        self.keeps_time = config.recurrent.memory or config.recurrent.read_history
+        frames = 1 if self.keeps_time else config.history
+        is_builtin = getattr(config, role).encoder is None
+        self.shared = [group for group in self.groups if is_builtin and group.kind != "sequence"]
+        self.pixels = nn.ModuleDict(
+            {
+                str(i): Pixels(group, frames, config.images)
+                for i, group in enumerate(self.shared)
+                if group.kind == "image"
+            }
+        )
+        self.borrowed: set[str] = set()
+        self.size = sum(
+            config.images.features if group.kind == "image" else frames * flat_size(group) for group in self.shared
+        )
+        self.readers = nn.ModuleList()
+        self.carry = HistoryCarry(self.groups, config.history) if config.history > 1 else NoCarry()
+        if self.keeps_time or len(self.shared) < len(self.groups):
+            members = config.critic.count if self.stacked else 1
+            readers = [Reader(role, self.inputs, self.size, frames, action_size, config) for _ in range(members)]
+            self.readers.extend(readers)
+            self.size = readers[0].size
+            if readers[0].memory is not None:
+                self.carry = MemoryCarry(readers[0].memory.state_size, action_size)
+
+    def forward(self, obs: Obs, hidden: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The features, and the recurrent state after them."""
+        floats = self.inputs(obs)
+        leading = obs[self.groups[0].name].shape[: 2 if self.keeps_time else 1]
+        parts = [self._shared_features(index, floats, leading) for index in range(len(self.shared))]
+        if not self.readers:
+            return join(parts), None
+        read = [reader(obs, floats, parts, leading, hidden) for reader in self.readers]
+        return (torch.stack([features for features, _ in read]), None) if self.stacked else read[0]
+
+    def _shared_features(self, index: int, floats: Obs, leading: torch.Size) -> Tensor:
+        group, key = self.shared[index], str(index)
+        x = floats[group.name]
+        if key in self.pixels:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and key not in self.borrowed):
+                x = self.pixels[key](x.reshape(leading.numel(), -1, *group.shape))
+        return x if x.ndim == 2 and not self.keeps_time and group.shape else x.reshape(*leading, -1)
+
+    def borrow_pixels(self, owner: "Encoder") -> None:
+        """Reads images through `owner`'s convolutions, which only `owner` trains."""
+        owned = {owner.shared[int(key)].name: pixels for key, pixels in owner.pixels.items()}
+        for key in list(self.pixels):
+            if (name := self.shared[int(key)].name) in owned:
+                self.pixels[key] = owned[name]
+                self.borrowed.add(key)
+
+
+class Reader(nn.Module):
+    """The part of an encoder that each member has for itself: the user's encoder, lists, and time."""
+
+    def __init__(
+        self, role: Role, inputs: Inputs, shared_size: int, frames: int, action_size: int, config: Config
+    ) -> None:
+        super().__init__()
+        network, recurrent = getattr(config, role), config.recurrent
+        self.groups = inputs.groups
+        self.user = None if network.encoder is None else UserEncoder(role, inputs, config)
+        self.listed = [group for group in self.groups if group.kind == "sequence" and self.user is None]
+        lists = [ListReader(group.shape[-1], recurrent) for group in self.listed]
+        self.lists = nn.ModuleList(lists)
+        frame_size = shared_size + frames * sum(part.size for part in (*lists, self.user) if part is not None)
+        self.history = ListReader(frame_size, recurrent) if recurrent.read_history else None
+        self.memory = Memory(frame_size + action_size, recurrent) if recurrent.memory else None
+        self.size = frame_size + sum(part.size for part in (self.history, self.memory) if part is not None)
+
+    def forward(
+        self, obs: Obs, floats: Obs, shared: list[Tensor], leading: torch.Size, hidden: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        own = [] if self.user is None else [self.user(floats)]
+        for group, reader in zip(self.listed, self.lists, strict=True):
+            own.append(reader(floats[group.name].reshape(-1, *group.shape), floats[group.mask_name].sum(-1).flatten()))
+        frames = join([*shared, *(part.reshape(*leading, -1) for part in own)])
+        # In both uses of time, the current frame also reaches the MLP by a shortcut.
+        if self.history is not None:
+            lengths = torch.full_like(frames[:, 0, 0], frames.shape[1], dtype=torch.int64)
+            return join([self.history(frames, lengths), frames[:, -1]]), None
+        if self.memory is not None:
+            outputs, hidden = self.memory(join([frames, obs[PREVIOUS_ACTION]]), hidden)
+            features = join([outputs, frames])
+            return (pick_times(features, obs[ROWS]) if ROWS in obs else features).flatten(0, 1), hidden
+        return frames, None
+
+
+class UserEncoder(nn.Module):
+    """Gives the user's module one frame a row: a tensor for a plain space, else a dict of its groups."""
+
+    def __init__(self, role: Role, inputs: Inputs, config: Config) -> None:
+        super().__init__()
+        groups, network = inputs.groups, getattr(config, role)
+        self.is_plain = not groups[0].path and groups[0].kind != "sequence"
+        space = groups[0].space if self.is_plain else gymnasium.spaces.Dict([(g.name, g.space) for g in groups])
+        self.module = build_user_module(network.encoder, space, network.encoder_kwargs, f"{role}.encoder")
+        example = inputs(groups.zeros(2))
+        self.shapes = {name: tensor.shape[1:] for name, tensor in example.items()}
+        self.size = output_size(self.module, self._argument(example), f"{role}.encoder")
+
+    def forward(self, floats: Obs) -> Tensor:
+        return self.module(self._argument(floats))
+
+    def _argument(self, floats: Obs) -> Any:
+        rows = {name: floats[name].reshape(-1, *shape) for name, shape in self.shapes.items()}
+        return next(iter(rows.values())) if self.is_plain else rows
+
+
+def join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

@@ -1,0 +1,118 @@
+"""Layers that hold all members of an ensemble on a leading axis, so that one matrix product serves them all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from supple.config import Network
+from supple.errors import CodeError
+from supple.user_code import import_path, resolve
+
+NORM_EPS = 1e-5
+
+
+class Linear(nn.Module):
+    """[member, batch, in] to [member, batch, out], or with `members=None` no member axis. Weights are [in, out]."""
+
+    def __init__(self, inputs: int, outputs: int, members: int | None) -> None:
+        super().__init__()
+        bound = max(inputs, 1) ** -0.5  # as `nn.Linear` starts
+        leading = () if members is None else (members,)
+        self.weight = nn.Parameter(torch.empty(*leading, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(_per_feature(outputs, members)).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.ndim == 2:
+            return torch.addmm(self.bias, x, self.weight)
+        # The compiler fuses a separate addition into the activation; `baddbmm` would copy the bias out first.
+        return torch.bmm(x, self.weight) + self.bias
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm, with a gain (and for LayerNorm a bias) for each member."""
+
+    def __init__(self, kind: str, size: int, members: int | None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(_per_feature(size, members)))
+        self.bias = nn.Parameter(torch.zeros_like(self.weight)) if kind == "layer" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return x * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + NORM_EPS) * self.weight
+        return torch.addcmul(self.bias, functional.layer_norm(x, x.shape[-1:], eps=NORM_EPS), self.weight)
+
+
+def _per_feature(size: int, members: int | None) -> tuple[int, ...]:
+    return (size,) if members is None else (members, 1, size)
+
+
+class MLP(nn.Module):
+    """Hidden blocks of linear, dropout, normalisation and activation."""
+
+    def __init__(self, inputs: int, settings: Network, members: int | None, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.widths, self.dropout = settings.hidden, dropout
+        self.size = (inputs, *self.widths)[-1]
+        self.activation: Callable[[Tensor], Tensor] = getattr(torch, settings.activation, None) or getattr(
+            functional, settings.activation
+        )
+        pairs = zip((inputs, *self.widths), self.widths, strict=False)
+        self.linears = nn.ModuleList(Linear(before, after, members) for before, after in pairs)
+        self.norms = nn.ModuleList(Norm(settings.norm, width, members) for width in self.widths if settings.norm)
+
+    def forward(self, x: Tensor, uniform: Tensor | None = None) -> Tensor:
+        """`uniform` is the dropout's noise, [member, batch, Σ widths]. Without it nothing is dropped."""
+        norms = list(self.norms)
+        draws = None if uniform is None else uniform.split(list(self.widths), -1)
+        for index, linear in enumerate(self.linears):
+            x = linear(x)
+            if draws is not None:
+                x = x * (draws[index] >= self.dropout) / (1 - self.dropout)
+            x = self.activation(norms[index](x) if norms else x)
+        return x
+
+
+class UserNetwork(nn.Module):
+    """The user's module in place of the MLP, with a copy for each member."""
+
+    def __init__(self, inputs: int, settings: Network, members: int | None, name: str) -> None:
+        super().__init__()
+        self.stacked = members is not None
+        build, setting = (settings.network, inputs, settings.network_kwargs), f"{name}.network"
+        self.copies = nn.ModuleList(build_user_module(*build, setting) for _ in range(members or 1))
+        self.size = output_size(self.copies[0], torch.zeros(2, inputs), setting)
+
+    def forward(self, x: Tensor, uniform: None = None) -> Tensor:
+        if not self.stacked:
+            return self.copies[0](x)
+        return torch.stack([copy(rows) for copy, rows in zip(self.copies, x, strict=True)])
+
+
+def build_body(inputs: int, settings: Network, members: int | None, name: str) -> MLP | UserNetwork:
+    if settings.network is not None:
+        return UserNetwork(inputs, settings, members, name)
+    return MLP(inputs, settings, members, getattr(settings, "dropout", 0.0))
+
+
+def build_user_module(code: Any, argument: Any, keywords: dict[str, Any], setting: str) -> nn.Module:
+    if isinstance(code, nn.Module):
+        raise CodeError(f"`{setting}` is an instance. Give its class, so that each network can have its own.")
+    try:
+        module = resolve(code, setting)(argument, **keywords)
+    except TypeError as error:
+        raise CodeError(f"`{setting}`: {import_path(code)} cannot be built with {setting}_kwargs: {error}") from error
+    if not isinstance(module, nn.Module):
+        raise CodeError(f"`{setting}` should make a torch.nn.Module, but made a {type(module).__name__}.")
+    return module
+
+
+def output_size(module: nn.Module, two_rows: Any, setting: str) -> int:
+    with torch.no_grad():
+        output = module.eval()(two_rows)
+    if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 2:
+        got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise CodeError(f"`{setting}` should return [batch, features], but for a batch of 2 it returned {got}.")
+    return output.shape[1]

@@ -1,0 +1,30 @@
+"""A small convolutional encoder, after DrQ."""
+
+from torch import Tensor, nn
+
+from supple.config import Images
+from supple.spaces import Group
+
+
+class Pixels(nn.Module):
+    """[batch, frame, *image] in [0, 1] to [batch, features]. Frames are stacked as channels."""
+
+    def __init__(self, group: Group, frames: int, settings: Images) -> None:
+        super().__init__()
+        self.channels_last = group.channels_last
+        shape = group.shape if len(group.shape) == 3 else (1, *group.shape)
+        channels, height, width = (shape[2], *shape[:2]) if self.channels_last else shape
+        self.input_shape = (frames * channels, height, width)
+        layers: list[nn.Module] = []
+        for before, after in zip((frames * channels, *settings.channels), settings.channels, strict=False):
+            layers += [nn.Conv2d(before, after, 3, stride=2, padding=1), nn.ReLU()]
+            height, width = (height + 1) // 2, (width + 1) // 2
+        self.convolutions = nn.Sequential(*layers)
+        self.linear = nn.Linear(settings.channels[-1] * height * width, settings.features)
+        self.norm = nn.LayerNorm(settings.features)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if self.channels_last:
+            frames = frames.permute(0, 1, 4, 2, 3)
+        maps = self.convolutions(frames.reshape(-1, *self.input_shape) - 0.5)
+        return self.norm(self.linear(maps.flatten(1))).tanh()

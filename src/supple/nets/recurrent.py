@@ -1,0 +1,57 @@
+"""The three uses of a GRU or LSTM: a list in one observation, a history window, and memory across steps."""
+
+import torch
+from torch import Tensor, nn
+
+from supple.config import Recurrent
+
+
+def _cell(inputs: int, settings: Recurrent) -> nn.RNNBase:
+    cell = nn.LSTM if settings.cell == "lstm" else nn.GRU
+    return cell(inputs, settings.size, settings.layers, batch_first=True)
+
+
+class ListReader(nn.Module):
+    """[batch, item, feature] and each list's length to the final state; zeros for an empty list.
+
+    The second direction is a stack of its own that reads each list reversed, so neither ever meets the padding.
+    """
+
+    def __init__(self, inputs: int, settings: Recurrent) -> None:
+        super().__init__()
+        self.directions = nn.ModuleList(_cell(inputs, settings) for _ in range(1 + settings.bidirectional))
+        self.size = settings.size * len(self.directions)
+
+    def forward(self, items: Tensor, lengths: Tensor) -> Tensor:
+        last = (lengths - 1).clamp(min=0)[:, None]
+        finals = []
+        for index, cell in enumerate(self.directions):
+            if index:
+                items = pick_times(items, (last - torch.arange(items.shape[1], device=items.device)).clamp(min=0))
+            finals.append(pick_times(cell(items)[0], last)[:, 0])
+        return torch.cat(finals, -1) * (lengths > 0)[:, None]
+
+
+class Memory(nn.Module):
+    """[batch, time, feature] and a flat state, to the output at every time and the state after the last."""
+
+    def __init__(self, inputs: int, settings: Recurrent) -> None:
+        super().__init__()
+        self.embed = nn.Linear(inputs, settings.size)
+        self.cell = _cell(settings.size, settings)
+        self.size = settings.size
+        self.parts = (2 if settings.cell == "lstm" else 1, settings.layers, settings.size)
+        self.state_size = self.parts[0] * settings.layers * settings.size
+
+    def forward(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        hidden: Tensor | tuple[Tensor, ...] | None = None
+        if state is not None:
+            parts = state.reshape(-1, *self.parts).permute(1, 2, 0, 3).contiguous().unbind()
+            hidden = parts if len(parts) == 2 else parts[0]
+        outputs, final = self.cell(self.embed(x).relu(), hidden)
+        return outputs, torch.stack(final if isinstance(final, tuple) else (final,)).permute(2, 0, 1, 3).flatten(1)
+
+
+def pick_times(x: Tensor, times: Tensor) -> Tensor:
+    """[batch, time, feature] at `times` [batch, picked]."""
+    return x.gather(1, times[..., None].expand(-1, -1, x.shape[-1]))

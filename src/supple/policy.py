@@ -1,0 +1,151 @@
+"""What gets deployed: the actor, its normaliser and the map to the environment's actions."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from supple import storage
+from supple.config import Config
+from supple.data import Obs, Random, copy_as_tensor, to_device, where_rows
+from supple.errors import FileError, SpaceError
+from supple.machine import find_device
+from supple.nets.actors import Actor
+from supple.settings.tree import from_stored, to_stored
+from supple.spaces import ActionMap, Spaces
+
+KIND = "supple policy"
+LATEST, BEST = "policy.safetensors", "best.safetensors"
+
+# What shapes an actor. A policy file holds nothing else, so loading it needs none of the training code.
+_SETTINGS = ("recipe", "label", "seed", "action_bounds", "normalize_observations", "history", "max_length")
+_SECTIONS = ("actor", "recurrent", "images")
+_TRAINING_CODE = ("extra_loss", "optimizer_kwargs")
+
+
+class State(NamedTuple):
+    """What `predict` carries between steps. Callers treat it as opaque."""
+
+    values: Tensor
+    owner: int
+
+
+class Policy(nn.Module):
+    """Raw observations in, actions in the environment's units out.
+
+    `step_count` is the step at which the weights were taken, and `score` the latest mean return then, if any.
+    """
+
+    def __init__(self, actor: Actor, spaces: Spaces, config: Config) -> None:
+        super().__init__()
+        self.actor, self.spaces, self.config = actor, spaces, config
+        self.actions = ActionMap(spaces.action_space, config.action_bounds)
+        self.groups, self.state_size = actor.encoder.groups, actor.encoder.carry.size
+        self.layout = self.groups.layout()
+        self.step_count = 0
+        self.score: float | None = None
+        # As plain data, so that a policy loads without its environment's code.
+        self.trained_in = config.model_dump(mode="json", include={"env", "env_kwargs", "wrappers"})
+        self.device = actor.head.weight.device
+        self.random = Random(config.seed, "predict", self.device)
+        self._identity = zlib.crc32(json.dumps([config.seed, self.state_size, str(self.layout)]).encode())
+        self.to(self.device).eval()
+
+    def forward(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For a batch of tensors: the action, in the environment's units and shape, and the next state."""
+        action, state = self.actor(obs, state, noise)
+        return self.actions.to_env(action), state
+
+    def predict(
+        self, obs: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[Any, Any]:
+        """The action for one observation or a batch, and the state to pass with the next.
+
+        `state=None` starts an episode, and so does `episode_start` for the environments where it is true.
+        """
+        with torch.no_grad():
+            tensors, is_batch, device = self.groups.read(obs)
+            rows = len(tensors[self.groups[0].name])
+            noise = None if deterministic else self.random.normal(rows, self.actions.size)
+            action, values = self(to_device(tensors, self.device), self._carried(state, episode_start, rows), noise)
+        return self.actions.answer(action, is_batch, device), State(values, self._identity) if self.state_size else None
+
+    def _carried(self, state: Any, episode_start: Any, rows: int) -> Tensor:
+        if state is None:
+            return torch.zeros(rows, self.state_size, device=self.device)
+        if not isinstance(state, State) or state.owner != self._identity:
+            raise SpaceError("`state` comes from another policy. Pass what this one's `predict` returned, or None.")
+        if len(state.values) != rows:
+            raise SpaceError(
+                f"`state` is for {len(state.values)} environments, but the observation is for {rows}. "
+                "Pass None to start anew."
+            )
+        values = state.values.to(self.device)
+        return values if episode_start is None else where_rows(read_flags(episode_start, rows, self.device), 0, values)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes one file that holds everything needed to act."""
+        stored = to_stored(self.config)
+        settings = {name: stored[name] for name in _SETTINGS + _SECTIONS}
+        settings["actor"] = {name: value for name, value in stored["actor"].items() if name not in _TRAINING_CODE}
+        content = {
+            "settings": settings,
+            "spaces": self.spaces.to_stored(),
+            "trained_in": self.trained_in,
+            "step": self.step_count,
+            "score": self.score,
+        }
+        storage.save_file(Path(path), KIND, self.actor.state_dict(), content)
+
+
+def load_policy(
+    path: str | PathLike[str], *, device: str = "cpu", best: bool = False, trust_code: bool = False, **overrides: Any
+) -> Policy:
+    """Loads a policy file, or a run folder's latest policy (with `best`, its best).
+
+    A policy with the user's own modules needs `trust_code`, or the classes again: `actor={"encoder": MyEncoder}`.
+    """
+    file = policy_file(Path(path), best)
+    tensors, content = storage.load_file(file, KIND)
+    with storage.reading(file):
+        config = from_stored(content["settings"], overrides, trust_code=trust_code)
+        spaces = Spaces.from_stored(content["spaces"])
+        step, score, trained_in = content["step"], content["score"], dict(content["trained_in"])
+    with torch.random.fork_rng(devices=()):
+        actor = Actor(spaces.observation_space, ActionMap(spaces.action_space, config.action_bounds), config)
+    load_weights(actor, tensors, file)
+    policy = Policy(actor.to(find_device(device)), spaces, config)
+    policy.step_count, policy.score, policy.trained_in = step, score, trained_in
+    return policy
+
+
+def policy_file(path: Path, best: bool) -> Path:
+    file = path / (BEST if best else LATEST) if path.is_dir() else path
+    if not file.exists():
+        hint = "A run writes it at its first checkpoint" if path.is_dir() else "Give a run folder or a policy file"
+        hint = "A run writes it once it has a return to go by" if path.is_dir() and best else hint
+        raise FileError(f"There is no policy at {file}. {hint}.")
+    return file
+
+
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], source: Path) -> None:
+    try:
+        module.load_state_dict(tensors)
+    except RuntimeError as error:
+        first = str(error).split("\n\t")[1].strip()[:300]
+        raise FileError(
+            f"The weights in {source} do not fit these settings and spaces. Use those it was saved with. {first}"
+        ) from None
+
+
+def read_flags(flags: Any, rows: int, device: torch.device) -> Tensor:
+    """One flag for all environments, or one for each."""
+    tensor = copy_as_tensor(flags, torch.bool).reshape(-1)
+    if len(tensor) not in (1, rows):
+        raise SpaceError(f"Expected one flag, or one for each of {rows} environments, but got {len(tensor)}.")
+    return tensor.expand(rows).to(device)

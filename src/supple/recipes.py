@@ -1,0 +1,166 @@
+"""The algorithms, as configurations: each is a function from the environment's description to a `Config`.
+
+`Config`'s own defaults are classic SAC, so a recipe lists only where it departs from that.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from supple.config import Config
+from supple.errors import SettingError, suggest
+from supple.settings.tree import override
+
+DEFAULT = "sprint"
+
+
+class Task(NamedTuple):
+    """All that a recipe may know about an environment."""
+
+    num_envs: int
+    discrete: bool
+    has_images: bool
+    mean_log_half_range: float  # of the actions, in the environment's units
+
+
+def sprint(task: Task) -> Config:
+    """The least wall-clock time to a good policy."""
+    network = {"norm": "rms", "lr": 1.5e-3, "betas": (0.9, 0.99)}
+    return Config(
+        n_step=3,
+        tau=0.02,
+        batch_size=128,
+        updates_per_step=0.25,
+        learning_starts=min(4000, 1000 * task.num_envs),
+        normalize_observations=True,
+        reward_scale="auto",
+        actor={
+            **network,
+            "hidden": (64, 64),
+            "delay": 2,
+            "zero_head": True,
+            "log_std_bounds": (-5, 1),
+            "log_std_squash": True,
+            "average": 0.02,
+        },
+        critic={**network, "hidden": (128, 128)},
+        temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
+        replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
+        exploration={"hold": 16, "warmup_std": 0.5},
+    )
+
+
+def sac(task: Task) -> Config:
+    """Soft Actor-Critic with its usual settings, for continuous or discrete actions."""
+    return Config()
+
+
+def fast_sac(task: Task) -> Config:
+    """FastSAC, as in UniLab and holosoma: large batches and a categorical critic, for batched simulators."""
+    network = {"activation": "silu", "norm": "layer", "optimizer": "AdamW", "betas": (0.9, 0.95), "weight_decay": 1e-3}
+    # Entropy 0 in the environment's units. Actions within ±0.5 cannot have that much, and α would grow for ever.
+    entropy_ratio = None if task.discrete else max(task.mean_log_half_range, -0.5)
+    return Config(
+        gamma=0.97,
+        tau=0.125,
+        batch_size=8192,
+        updates_per_step=8 / task.num_envs,
+        learning_starts=10 * task.num_envs,
+        random_steps=0,
+        normalize_observations=True,
+        precision="auto",
+        actor={
+            **network,
+            "hidden": (512, 256, 128),
+            "delay": 4,
+            "zero_head": True,
+            "log_std_bounds": (-5, 0),
+            "log_std_squash": True,
+            "reduction": "mean",
+        },
+        critic={
+            **network,
+            "hidden": (768, 384, 192),
+            "head": "categorical",
+            "support": (-20, 20),
+            "target_rule": "own",
+        },
+        temperature={"initial": 0.001, "entropy_ratio": entropy_ratio},
+        replay={"capacity": max(1024 * task.num_envs, 100_000)},
+    )
+
+
+def td3(task: Task) -> Config:
+    """Twin delayed DDPG: a deterministic actor, two critics, and a smoothed target action."""
+    actor = {"deterministic": True, "target": True, "target_noise": 0.2, "reduction": "first"}
+    return Config(
+        actor={**actor, "delay": 2, "target_period": 2},
+        critic={"target_period": 2},
+        temperature={"initial": 0},
+        exploration={"noise": [{"kind": "gaussian"}]},
+    )
+
+
+def ddpg(task: Task) -> Config:
+    """Deep deterministic policy gradient: a deterministic actor and one critic."""
+    return Config(
+        actor={"deterministic": True, "target": True},
+        critic={"count": 1},
+        temperature={"initial": 0},
+        exploration={"noise": [{"kind": "gaussian"}]},
+    )
+
+
+def tqc(task: Task) -> Config:
+    """Truncated quantile critics: SAC whose target drops the most optimistic quantiles."""
+    return Config(actor={"reduction": "mean"}, critic={"head": "quantile", "target_rule": "truncated"})
+
+
+def redq(task: Task) -> Config:
+    """Randomised ensembled double Q-learning: 10 critics and 20 updates a step."""
+    return Config(
+        updates_per_step=20, actor={"reduction": "mean", "delay": 20}, critic={"count": 10, "target_rule": "subset"}
+    )
+
+
+def droq(task: Task) -> Config:
+    """Dropout Q-functions: 20 updates a step on two critics with dropout and LayerNorm."""
+    return Config(
+        updates_per_step=20, actor={"reduction": "mean", "delay": 20}, critic={"dropout": 0.01, "norm": "layer"}
+    )
+
+
+def recurrent_sac(task: Task) -> Config:
+    """SAC with memory across steps, for tasks whose observation does not show the whole state."""
+    base = sprint(task)
+    changes = {
+        "batch_size": 512,
+        "updates_per_step": 0.1,
+        "recurrent": {"memory": True, "length": 16, "burn_in": 16, "lr": 5e-4},
+    }
+    return override(base, changes)
+
+
+class Recipe(NamedTuple):
+    build: Callable[[Task], Config]
+    copies: int = 1  # of an environment that costs nothing to copy
+
+
+RECIPES = {
+    "sprint": Recipe(sprint, copies=8),
+    "sac": Recipe(sac),
+    "fast_sac": Recipe(fast_sac, copies=128),
+    "td3": Recipe(td3),
+    "ddpg": Recipe(ddpg),
+    "tqc": Recipe(tqc),
+    "redq": Recipe(redq),
+    "droq": Recipe(droq),
+    "recurrent_sac": Recipe(recurrent_sac, copies=8),
+}
+
+
+def find_recipe(name: str) -> Recipe:
+    if name not in RECIPES:
+        raise SettingError(
+            f"There is no recipe {name!r}.{suggest(name, RECIPES)} The recipes are {', '.join(RECIPES)}."
+        )
+    return RECIPES[name]

@@ -1,0 +1,1 @@
+"""The ring of stored steps, and the batches that are built from it."""

@@ -1,0 +1,133 @@
+"""A ring of [time, env] with a write position for each environment.
+
+Each observation is stored once: a transition's successor is the next row. So the last observation of a segment takes
+a row that is marked as no transition, and the newest row is always such a one. Anything that walks along the ring
+stops at those rows, and so never crosses an episode's end, a gap, or the write position.
+"""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from supple.data import Chunk, Transition
+from supple.errors import SettingError
+
+Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+CHUNK_BYTES = 4 * 2**20  # a save rewrites the chunk that it stopped in, so they are small
+
+
+class Ring:
+    """A row's number grows for ever. It lies in the slot (number mod `rows`) × `envs` + env of each flat field."""
+
+    def __init__(self, obs_layout: Layout, action_size: int, capacity: int, envs: int, device: torch.device) -> None:
+        self.obs_layout, self.envs, self.device = obs_layout, envs, device
+        self.rows = max(math.ceil(capacity / envs), 2)
+        self.slots = self.rows * envs
+        layout: Layout = {
+            **{f"obs/{name}": entry for name, entry in obs_layout.items()},
+            "action": ((action_size,), torch.float32),
+            "reward": ((), torch.float32),
+            "terminated": ((), torch.bool),
+            "is_transition": ((), torch.bool),
+        }
+        self.bytes_per_step = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+        self._refuse_if_too_large()
+        # One more slot for each environment takes the rows that are not real, so that adding never branches.
+        self.fields = {
+            name: _zeros((self.slots + envs, *shape), dtype, device) for name, (shape, dtype) in layout.items()
+        }
+        self.obs = {name: self.fields[f"obs/{name}"] for name in obs_layout}
+        self.action, self.reward = self.fields["action"], self.fields["reward"]
+        self.terminated, self.is_transition = self.fields["terminated"], self.fields["is_transition"]
+        self.env_index = torch.arange(envs, device=device)
+        self.newest = torch.full((envs,), -1, device=device)  # the number of each environment's newest row
+        self.is_open = torch.zeros(envs, dtype=torch.bool, device=device)  # whether that row's segment goes on
+
+    def _refuse_if_too_large(self) -> None:
+        needed, room = self.slots * self.bytes_per_step, _memory(self.device)
+        if needed > room:
+            raise SettingError(
+                f"Replay for {self.slots:,} steps takes {needed / 1e9:,.1f} GB, at {self.bytes_per_step:,} bytes each, "
+                f"and {self.device} has {room / 1e9:.1f} GB. Lower `replay.capacity`."
+            )
+
+    def slot(self, row: Tensor, env: Tensor) -> Tensor:
+        return torch.add(env, row % self.rows, alpha=self.envs)
+
+    def add(self, step: Transition) -> None:
+        row = self.newest + ~self.is_open
+        spare = self.slots + self.env_index
+        here = torch.where(step.real, self.slot(row, self.env_index), spare)
+        there = torch.where(step.real, self.slot(row + 1, self.env_index), spare)
+        for name, field in self.obs.items():
+            field.index_copy_(0, here, step.obs[name]).index_copy_(0, there, step.next_obs[name])
+        self.action.index_copy_(0, here, step.action)
+        self.reward.index_copy_(0, here, step.reward)
+        self.terminated.index_copy_(0, here, step.terminated)
+        self.is_transition.index_copy_(0, here, step.real).index_fill_(0, there, False)
+        self.newest = torch.where(step.real, row + 1, self.newest)
+        self.is_open = step.real & ~step.ended
+
+    def cut(self, where: Tensor) -> None:
+        """The next observation of these environments does not follow from their last."""
+        self.is_open = self.is_open & ~where.to(self.device)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The parts that have been written to."""
+        newest = self.newest.cpu().numpy()
+        size = max(CHUNK_BYTES // self.bytes_per_step, 1)
+        for start in range(0, min(self.slots, (int(newest.max()) + 1) * self.envs), size):
+            stop = min(start + size, self.slots)
+            first, count = start // self.envs, (stop - 1) // self.envs - start // self.envs + 1
+            # How often each environment has written to these rows. The newest row is written twice: as a successor,
+            # then with its action, which is when the row after it is written. So that one counts here too.
+            laps, offset = np.divmod(newest - first + 1, self.rows)
+            version = int((laps * (count + 1) + offset.clip(max=count + 1)).sum())
+            yield Chunk(start, version, {name: field[start:stop] for name, field in self.fields.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows, "newest": self.newest, "is_open": self.is_open}
+
+    def load(self, state: Mapping[str, Any], chunks: Iterable[tuple[int, Mapping[str, Tensor]]]) -> bool:
+        """Returns whether the stored ring had this one's shape. If not, its steps are dealt out anew."""
+        rows, envs = state["rows"], len(state["newest"])
+        same = (rows, envs) == (self.rows, self.envs)
+        source = self if same else Ring(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
+        for start, tensors in chunks:
+            for name, field in source.fields.items():
+                field[start : start + len(tensors[name])].copy_(tensors[name])
+        source.newest, source.is_open = state["newest"].to(source.device), state["is_open"].to(source.device)
+        if not same:
+            self._take_over(source)
+        return same
+
+    def _take_over(self, source: "Ring") -> None:
+        kept = min(source.rows, math.ceil(self.slots / source.envs))
+        numbers = [torch.arange(max(newest + 1 - kept, 0), newest + 1) for newest in source.newest.tolist()]
+        line = torch.cat([source.slot(rows, env) for rows, env in zip(numbers, source.env_index, strict=True)])
+        for env, slots in zip(self.env_index, line[-self.slots :].tensor_split(self.envs), strict=True):
+            target = self.slot(torch.arange(len(slots), device=self.device), env)
+            for name, field in self.fields.items():
+                field[target] = source.fields[name][slots].to(self.device)
+            self.is_transition[target[-1:]] = False
+            self.newest[env] = len(slots) - 1
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy's zeros take no memory until they are written to; PyTorch's are filled at once.
+    return torch.from_numpy(np.zeros(shape, torch.empty(0, dtype=dtype).numpy().dtype))
+
+
+def _memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "cpu" and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return math.inf

@@ -1,0 +1,1 @@
+"""Working with the settings tree: reading, merging, storing and checking it."""

@@ -1,0 +1,133 @@
+"""The options that cannot work together. Any pair that is not in this table works."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from supple.config import Config
+from supple.errors import SettingError
+
+
+class Facts(NamedTuple):
+    """What the table needs to know about the environment."""
+
+    discrete: bool
+    has_lists: bool
+    num_envs: int
+
+
+def _sequence_length(c: Config) -> int:
+    return c.recurrent.length if c.recurrent.memory else 1
+
+
+def _noises(c: Config) -> set[str]:
+    return {noise.kind for noise in c.exploration.noise}
+
+
+REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
+    (
+        lambda c, env: env.discrete and c.actor.deterministic,
+        "A deterministic actor (td3, ddpg) needs continuous actions. For Discrete actions use sac or sprint.",
+    ),
+    (
+        lambda c, env: env.discrete and _noises(c) & {"gaussian", "ou"},
+        "Gaussian and Ornstein-Uhlenbeck noise need continuous actions. Take them out of `exploration.noise`.",
+    ),
+    (
+        lambda c, env: env.discrete and c.action_bounds is not None,
+        "Discrete actions have no bounds. Leave out `action_bounds`.",
+    ),
+    (
+        lambda c, env: env.discrete and not 0 <= (c.temperature.entropy_ratio or 0) <= 1,
+        "With Discrete actions, `temperature.entropy_ratio` is a share of the largest entropy, from 0 to 1.",
+    ),
+    (
+        lambda c, env: c.actor.deterministic and c.temperature.initial > 0,
+        "A deterministic actor has no entropy. Set `temperature.initial` to 0.",
+    ),
+    (
+        lambda c, env: c.actor.target_noise and not c.actor.deterministic,
+        "`actor.target_noise` smooths a deterministic actor. Set `actor.deterministic`, or leave it at 0.",
+    ),
+    (
+        lambda c, env: c.actor.log_std_bounds[0] >= c.actor.log_std_bounds[1],
+        "`actor.log_std_bounds` should be (low, high) with low < high.",
+    ),
+    (
+        lambda c, env: c.critic.loss != "mse" and c.critic.head != "scalar",
+        "`critic.loss` is the scalar head's. The categorical and quantile heads have losses of their own.",
+    ),
+    (
+        lambda c, env: c.critic.support is not None and c.critic.support[0] >= c.critic.support[1],
+        "`critic.support` should be (low, high) with low < high.",
+    ),
+    (
+        lambda c, env: c.critic.head == "categorical" and c.critic.atoms == 1,
+        "A categorical head needs `critic.atoms` of 2 or more.",
+    ),
+    (
+        lambda c, env: c.critic.target_rule == "truncated" and c.critic.head != "quantile",
+        "The target rule `truncated` drops quantiles. Set `critic.head` to quantile, or choose another rule.",
+    ),
+    (
+        lambda c, env: c.critic.target_rule == "truncated" and c.critic.drop >= (c.critic.atoms or 0),
+        "`critic.drop` would drop every quantile. Keep it below `critic.atoms`.",
+    ),
+    (
+        lambda c, env: c.critic.target_rule == "subset" and c.critic.subset > c.critic.count,
+        "`critic.subset` cannot be larger than `critic.count`.",
+    ),
+    (
+        lambda c, env: c.critic.discount_heads > 1 and c.gamma in (0, 1),
+        "Several `critic.discount_heads` need a `gamma` between 0 and 1.",
+    ),
+    (
+        lambda c, env: c.critic.dropout and c.critic.network is not None,
+        "`critic.dropout` belongs to the built-in layers. Put `nn.Dropout` into your `critic.network`.",
+    ),
+    (
+        lambda c, env: not (c.actor.learn or c.critic.learn),
+        "With `actor.learn` and `critic.learn` both false nothing is learned. To only collect, set updates_per_step=0.",
+    ),
+    (
+        lambda c, env: {c.actor.schedule, c.critic.schedule} != {"constant"} and c.schedule_steps is None,
+        "A learning-rate schedule needs to know its length. Set `steps`.",
+    ),
+    (
+        lambda c, env: {c.actor.optimizer.casefold(), c.critic.optimizer.casefold()} & {"lbfgs", "sparseadam", "muon"},
+        "LBFGS needs a closure, SparseAdam sparse gradients, and Muon plain matrices. Choose another `optimizer`.",
+    ),
+    (
+        lambda c, env: c.recurrent.memory and c.recurrent.bidirectional,
+        "Memory across steps cannot read a second direction, which would be the future. "
+        "Turn off `recurrent.bidirectional`, or use `history` with `recurrent.read_history` in place of memory.",
+    ),
+    (
+        lambda c, env: c.recurrent.memory and c.history > 1,
+        "Memory across steps already holds the past. Use either `recurrent.memory` or `history`.",
+    ),
+    (
+        lambda c, env: c.recurrent.read_history and c.history == 1,
+        "`recurrent.read_history` needs a `history` of 2 or more.",
+    ),
+    (
+        lambda c, env: (
+            c.precision in ("bf16", "fp16") and (env.has_lists or c.recurrent.memory or c.recurrent.read_history)
+        ),
+        "A GRU or LSTM runs in float32. Set `precision` to float32 or auto.",
+    ),
+    (
+        lambda c, env: c.batch_size % ((1 + len(c.symmetry)) * _sequence_length(c)),
+        "`batch_size` counts mirror images and the steps of sequences, so it should be a multiple of "
+        "(1 + the number of mirrors), and with memory of that times `recurrent.length`.",
+    ),
+    (
+        lambda c, env: c.replay.capacity < env.num_envs * (c.history + 1),
+        "`replay.capacity` should hold at least `history` + 1 steps for each environment.",
+    ),
+]
+
+
+def refuse_conflicts(config: Config, facts: Facts) -> None:
+    reasons = [reason for applies, reason in REFUSALS if applies(config, facts)]
+    if reasons:
+        raise SettingError("\n".join(reasons))

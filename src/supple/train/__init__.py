@@ -1,0 +1,1 @@
+"""Collecting, updating, evaluating and logging."""

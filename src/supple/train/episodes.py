@@ -1,0 +1,159 @@
+"""Returns, lengths and `info` of the training episodes, and warnings about steps that were not stored."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from supple.data import Step
+from supple.envs.info import find_success, look_up
+from supple.errors import SettingError, warn
+
+WINDOW = 100  # episodes in `rollout/` means, as in Stable-Baselines3
+MOST_PENDING = 256
+MOST_WARNINGS = 5
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One that has ended. It is the event of `Callback.on_episode`."""
+
+    env_index: int
+    episode_return: float
+    length: int
+    success: float | None
+
+
+class _Pending(NamedTuple):
+    step_count: int
+    table: Tensor  # [reward, terminated, truncated, real, idle, each field's soundness; env]
+    fields: tuple[str, ...]
+    success: Any
+    logged: dict[str, Any]
+
+
+class Episodes:
+    """Steps on a GPU wait in a list and are read back together, so that the loop need not wait at each."""
+
+    def __init__(self, envs: int, log_info: tuple[str, ...], window: int) -> None:
+        self.log_info = log_info
+        self.returns, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
+        self.recent: deque[tuple[float, int, float | None]] = deque(maxlen=max(WINDOW, window))
+        self.count = self.dropped = 0
+        self.info_sums: dict[str, list[float]] = {}
+        self.pending: list[_Pending] = []
+        self.warned: set[str] = set()
+
+    def add(self, step: Step, sound: Mapping[str, Tensor], step_count: int) -> bool:
+        """Returns whether this is a good time to `settle`."""
+        idle = torch.zeros_like(step.real) if step.idle is None else step.idle
+        table = torch.stack([step.reward, step.terminated, step.truncated, step.real, idle, *sound.values()])
+        logged = {key: _kept(look_up(step.info, key)) for key in self.log_info}
+        may_have_ended = not table.is_cpu or table.numpy()[1:3].any()
+        success = _kept(find_success(step.info)) if may_have_ended else None
+        self.pending.append(_Pending(step_count, table, tuple(sound), success, logged))
+        return table.is_cpu or len(self.pending) >= MOST_PENDING
+
+    def settle(self) -> list[Episode]:
+        """The episodes that have ended since the last call."""
+        pending, self.pending = self.pending, []
+        return [episode for step in pending for episode in self._account(step)]
+
+    def _account(self, step: _Pending) -> list[Episode]:
+        table = step.table.cpu().numpy()
+        flags = table[1:] != 0
+        (terminated, truncated, real, idle), sound = flags[:4], flags[4:]
+        if not (real | idle).all():
+            self._warn_once("time-outs", _NO_FINAL_OBSERVATION)
+        if not sound.all():
+            self._report_unsound(step, ~sound & ~idle)
+        self.returns += np.where(sound[step.fields.index("reward")] & ~idle, table[0], 0)
+        self.lengths += ~idle
+        for key, value in step.logged.items():
+            if value is not None:
+                numbers = as_numbers(value, key)
+                numbers = numbers[~idle] if len(numbers) == len(idle) else numbers
+                sums = self.info_sums.setdefault(key, [0.0, 0.0])
+                sums[0] += float(numbers[np.isfinite(numbers)].sum())
+                sums[1] += float(np.isfinite(numbers).sum())
+        ended = np.flatnonzero(terminated | truncated).tolist()
+        episodes = [
+            Episode(i, float(self.returns[i]), int(self.lengths[i]), success_of(step.success, i)) for i in ended
+        ]
+        if episodes:
+            self.recent.extend((episode.episode_return, episode.length, episode.success) for episode in episodes)
+            self.count += len(episodes)
+            self.forget(ended)
+        return episodes
+
+    def _report_unsound(self, step: _Pending, unsound: np.ndarray) -> None:
+        self.dropped += int(unsound.any(0).sum())
+        for field, env in np.argwhere(unsound).tolist():
+            if len(self.warned) < MOST_WARNINGS:
+                self._warn_once(
+                    f"{env} {field}",
+                    f"Environment {env} gave a NaN, infinite or huge {step.fields[field]} at step {step.step_count}. "
+                    "Such steps are left out of replay and the normalisers, and counted in `rollout/dropped_steps`.",
+                )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            warn(message)
+
+    def forget(self, envs: Any) -> None:
+        self.returns[envs], self.lengths[envs] = 0, 0
+
+    def mean_return(self, episodes: int) -> float | None:
+        return float(np.mean([entry[0] for entry in list(self.recent)[-episodes:]])) if self.recent else None
+
+    def take_metrics(self) -> dict[str, float]:
+        metrics = {f"info/{key}": total / count for key, (total, count) in self.info_sums.items() if count}
+        self.info_sums = {}
+        if self.recent:
+            returns, lengths, successes = zip(*list(self.recent)[-WINDOW:], strict=True)
+            metrics |= {"rollout/ep_rew_mean": float(np.mean(returns)), "rollout/ep_len_mean": float(np.mean(lengths))}
+            if known := [success for success in successes if success is not None]:
+                metrics["rollout/success_rate"] = float(np.mean(known))
+        return (
+            metrics | {"time/episodes": self.count} | ({"rollout/dropped_steps": self.dropped} if self.dropped else {})
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("recent", "count", "dropped", "info_sums", "returns", "lengths")}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.recent.extend(state["recent"])
+        self.count, self.dropped, self.info_sums = state["count"], state["dropped"], state["info_sums"]
+        if state["returns"].shape == self.returns.shape:
+            self.returns, self.lengths = state["returns"].copy(), state["lengths"].copy()
+
+
+_NO_FINAL_OBSERVATION = (
+    "The simulator resets in the same step and gives no final observation, so its time-outs are not learned from. "
+    "To learn from them, have it give one (in Isaac Lab, `cfg.compute_final_obs`; in mjlab, `cfg.auto_reset=False`)."
+)
+
+
+def _kept(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def as_numbers(value: Any, key: str) -> np.ndarray:
+    try:
+        return np.asarray(value.cpu() if isinstance(value, Tensor) else value, np.float64).reshape(-1)
+    except (TypeError, ValueError):
+        raise SettingError(f"info[{key!r}] is not a number for each environment, so it cannot be logged.") from None
+
+
+def success_of(successes: Any, env: int) -> float | None:
+    """None where `info` says nothing of success, or something that is no flag for each environment."""
+    try:
+        success = float(successes[env].item() if hasattr(successes[env], "item") else successes[env])
+    except (TypeError, ValueError, LookupError, RuntimeError):
+        return None
+    return None if np.isnan(success) else success

@@ -1,0 +1,113 @@
+"""Acting while training: warm-up, held noise, and a mix of added noises."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from supple.config import Config
+from supple.data import Obs, Random, to_device, where_rows
+from supple.nets.actors import Actor, one_hot_max
+from supple.spaces import ActionMap
+from supple.train.parameter_noise import ParameterNoise
+
+
+class Explorer:
+    """It never reads a value back, except under parameter noise."""
+
+    def __init__(self, actor: Actor, actions: ActionMap, envs: int, config: Config, device: torch.device) -> None:
+        self.settings, self.discrete, self.squash = config.exploration, actions.discrete, config.actor.squash
+        self.actor: Callable[[Obs, Tensor, Tensor], Sequence[Tensor]] = actor
+        self.carry, self.shape, self.device = actor.encoder.carry, (envs, actions.size), device
+        self.random = Random(config.seed, "exploration", device)
+        self.state = torch.zeros(envs, self.carry.size, device=device)
+        self.starts = torch.ones(envs, dtype=torch.bool, device=device)  # whose next action opens an episode
+        self.held = torch.zeros(self.shape, device=device)
+        self.held_for = torch.zeros(envs, dtype=torch.int64, device=device)
+        self.added = torch.zeros(self.shape, device=device)
+        self.choice = torch.zeros(envs, dtype=torch.int64, device=device)  # each environment's place in the mix
+
+        mix = self.settings.noise
+        self.hold_odds = _cumulative([1 / k**2 for k in range(1, self.settings.hold + 1)], device)
+        self.mix_odds = _cumulative([noise.weight for noise in mix], device)
+        # Both action noises are x ← keep·x + scale·ε.
+        keep = [1 - noise.theta * noise.dt if noise.kind == "ou" else 0.0 for noise in mix]
+        scale = [noise.sigma * {"ou": math.sqrt(noise.dt), "gaussian": 1.0}.get(noise.kind, 0.0) for noise in mix]
+        self.keep, self.scale = torch.tensor(keep, device=device), torch.tensor(scale, device=device)
+        self.adds_noise = any(scale)
+        has_parameter_noise = any(noise.kind == "parameter" for noise in mix)
+        self.parameter_noise = ParameterNoise(actor, mix, self.random) if has_parameter_noise else None
+
+    def act(self, obs: Obs, at_random: bool) -> Tensor:
+        state = where_rows(self.starts, 0, self.state) if self.carry.size else self.state
+        noise = self._held_noise()
+        if len(self.settings.noise) > 1:
+            drawn = torch.bucketize(self.random.uniform(len(noise)), self.mix_odds)
+            self.choice = torch.where(self.starts, drawn, self.choice)
+        if self.carry.size or not at_random:
+            action, self.state = self.actor(obs, state, noise)
+        if self.parameter_noise is not None:
+            self.parameter_noise.prepare(obs, state, self.starts, self.choice, redraw=not at_random)
+        if at_random:
+            action = self._random_action(noise)
+        else:
+            if self.parameter_noise is not None:
+                action = self.parameter_noise.act(obs, state, noise, action)
+            if self.adds_noise:
+                action = self._with_added_noise(action)
+        self.starts = torch.zeros_like(self.starts)
+        self.took(action)
+        return action
+
+    def took(self, action: Tensor) -> None:
+        self.state = self.carry.remember(self.state, action)
+
+    def restart(self, where: Tensor) -> None:
+        self.starts = self.starts | to_device(where, self.device)
+
+    def _held_noise(self) -> Tensor:
+        fresh = self.random.normal(*self.shape)
+        if self.settings.hold == 1:
+            return fresh
+        over = self.starts | (self.held_for == 0)
+        self.held = where_rows(over, fresh, self.held)
+        further_steps = torch.bucketize(self.random.uniform(len(fresh)), self.hold_odds)
+        self.held_for = torch.where(over, further_steps, self.held_for - 1)
+        return self.held
+
+    def _random_action(self, noise: Tensor) -> Tensor:
+        if self.discrete:
+            return one_hot_max(noise)
+        std = self.settings.warmup_std
+        return (noise / math.sqrt(2)).erf() if std is None else (std * noise).tanh()  # erf makes it uniform
+
+    def _with_added_noise(self, action: Tensor) -> Tensor:
+        keep, scale = (self.keep[self.choice] * ~self.starts)[:, None], self.scale[self.choice][:, None]
+        self.added = keep * self.added + scale * self.random.normal(*self.shape)
+        return (action + self.added).clamp(-1, 1) if self.squash else action + self.added
+
+    _PER_ENV = ("state", "starts", "held", "held_for", "added", "choice")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "random": self.random.state_dict(),
+            "per_env": {name: getattr(self, name) for name in self._PER_ENV},
+            "mix": [noise.kind for noise in self.settings.noise],
+            "parameter_noise": self.parameter_noise and self.parameter_noise.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.random.load_state_dict(state["random"])
+        same_mix = state["mix"] == [noise.kind for noise in self.settings.noise]
+        if same_mix and state["per_env"]["state"].shape == self.state.shape:
+            vars(self).update(to_device({name: state["per_env"][name] for name in self._PER_ENV}, self.device))
+            if self.parameter_noise is not None:
+                self.parameter_noise.load_state_dict(to_device(state["parameter_noise"], self.device))
+
+
+def _cumulative(weights: list[float], device: torch.device) -> Tensor:
+    """Boundaries at which `bucketize` turns a uniform draw into an index with these odds."""
+    odds = torch.tensor(weights, device=device)
+    return (odds / odds.sum()).cumsum(0)[:-1]

@@ -1,0 +1,257 @@
+"""The one loop: act, step, record, update, and then what is due at that step. Users who own theirs call its parts."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from supple.data import Obs, Step, derive_seed, map_tensors
+from supple.envs.adapter import Adapter
+from supple.errors import EnvError, FileError, warn
+from supple.policy import LATEST, Policy
+from supple.runs.checkpoints import Checkpoints
+from supple.runs.folder import RunFolder
+from supple.train import snapshots
+from supple.train.callbacks import Callbacks, LearnEvent, StepEvent, UpdateEvent
+from supple.train.episodes import Episodes
+from supple.train.evaluation import Evaluation, evaluate
+from supple.train.journal import Journal
+from supple.train.progress import ProgressBar
+from supple.train.setup import Setup, open_for_evaluation
+from supple.train.signals import StopSignals
+from supple.train.trainer import Trainer
+
+
+class Loop:
+    """It is also the `run` that callbacks get."""
+
+    def __init__(self, setup: Setup, callbacks: Callbacks, folder: RunFolder | None) -> None:
+        self.config, self.callbacks, self.folder = setup.config, callbacks, folder
+        self.envs, self.eval_envs, self.may_copy = setup.envs, setup.eval_envs, setup.may_copy
+        self.trainer = Trainer(setup.spaces, setup.config, setup.machine)
+        self.episodes = Episodes(setup.spaces.num_envs, self.config.log_info, self.config.eval_episodes)
+        self.journal = Journal(self.trainer.policy, folder)
+        self.obs: Obs | None = None  # what the environments show; None until they are reset
+        self.expected: Obs | None = None  # in the user's own loop, the last `next_obs`
+        self.stored_envs: dict[str, Any] | None = None  # a checkpoint's, until the environments are first needed
+        self.surplus = 0  # steps taken beyond the last `learn`'s goal
+        self.checked_step = 0  # what was due up to this step has been done
+        self.owes_checkpoint = self.is_stopping = self.has_unsaved_observations = False
+
+    @property
+    def step_count(self) -> int:
+        return self.trainer.step_count
+
+    @property
+    def env(self) -> Any:
+        return self.envs and self.envs.env
+
+    @property
+    def policy(self) -> Policy:
+        return self.trainer.policy
+
+    def stop(self) -> None:
+        self.is_stopping = True
+
+    def learn(self, goal: int) -> None:
+        if self.envs is None:
+            raise EnvError(
+                "This agent has no environment to learn from. Pass `env` when you make or load it, "
+                "or drive it with `act`, `observe` and `update`."
+            )
+        self.is_stopping, self.surplus = False, 0
+        self.journal.restart_clock()
+        with (
+            StopSignals(self.folder is not None) as signals,
+            ProgressBar(self.config.progress, self.step_count, goal) as bar,
+        ):
+            self.restore_envs()
+            self.callbacks.emit("on_start", self, LearnEvent(goal))
+            if self.folder is not None and not self.folder.checkpoints.manifests():
+                self.save()
+            while self.step_count < goal and not self.is_stopping and signals.received is None:
+                self._collect(self.envs)
+                due = self.trainer.updates_due()
+                if due and self.trainer.updater.is_about_to_compile(due):
+                    bar.note("Preparing the compiled update. The first run with these settings takes about a minute.")
+                self.update(due)
+                self.do_what_is_due(is_last=self.step_count >= goal)
+                if bar.is_due():
+                    self._show(bar)
+            if self.step_count >= goal or self.is_stopping:
+                self._finish(goal)
+            self._show(bar)
+            self.journal.read_clock()
+            if self.folder is not None:
+                self.save_at_the_end()
+
+    def _collect(self, envs: Adapter) -> None:
+        try:
+            obs, self.obs = self.obs, None  # if the environment raises, it is reset before it is stepped again
+            if obs is None:
+                self.cut(torch.ones(envs.spaces.num_envs, dtype=torch.bool))
+                obs, self.expected = envs.reset(derive_seed(self.config.seed, "environment", self.step_count)), None
+            action = self.trainer.act(obs)
+            step = envs.step(self.trainer.actions.to_env(action))
+        except Exception:
+            if self.folder is not None and not self.trainer.updater.skipped_in_a_row():
+                with suppress(Exception):  # the user's own error is the one to report
+                    self.save()
+            raise
+        self.obs = step.obs
+        self._record(obs, action, step)
+
+    def observe(self, obs: Obs, action: Tensor, step: Step) -> None:
+        """A step from the user's own loop."""
+        if self.expected is None:
+            follows = torch.zeros_like(step.real)
+        else:
+            same = map_tensors(lambda x, y: (x == y.to(x.device)).reshape(len(x), -1).all(1), obs, self.expected)
+            follows = torch.stack(list(same.values())).all(0)
+        self.trainer.ring.cut(~follows)
+        self.episodes.forget((~follows).cpu().numpy())
+        self.obs, self.expected, self.has_unsaved_observations = None, step.successor, True
+        self.trainer.explorer.took(action.to(self.trainer.device))
+        self._record(obs, action, step)
+
+    def _record(self, obs: Obs, action: Tensor, step: Step) -> None:
+        sound = self.trainer.record(obs, action, step)
+        self.policy.step_count = self.step_count
+        may_settle = self.episodes.add(step, sound, self.step_count)
+        if self.callbacks.wants("on_step"):
+            executed = self.trainer.actions.to_env(action.to(self.trainer.device))
+            event = StepEvent(obs, executed, step.reward, step.successor, step.terminated, step.truncated, step.info)
+            self.callbacks.emit("on_step", self, event)
+        if may_settle or self.callbacks.wants("on_episode"):
+            self.settle_episodes()
+
+    def settle_episodes(self) -> None:
+        ended = self.episodes.settle()
+        for episode in ended:
+            self.callbacks.emit("on_episode", self, episode)
+        if ended and self.config.stop_at_return is not None and not self.config.eval_every:
+            recent = self._recent_return()
+            if recent is not None and recent >= self.config.stop_at_return:
+                self.stop()
+
+    def _recent_return(self) -> float | None:
+        enough = self.episodes.count >= self.config.eval_episodes
+        return self.episodes.mean_return(self.config.eval_episodes) if enough else None
+
+    def cut(self, where: Tensor) -> None:
+        self.settle_episodes()
+        self.trainer.cut(where)
+        self.episodes.forget(where.cpu().numpy())
+
+    def update(self, count: int) -> None:
+        updater, learner, callbacks = self.trainer.updater, self.trainer.learner, self.callbacks
+        for batch in self.trainer.batches(count):
+            index = updater.count
+            if callbacks.wants("on_update_start"):
+                callbacks.emit("on_update_start", self, UpdateEvent(index, learner, batch, {}))
+            terms = updater(batch, self.step_count, with_terms=callbacks.wants("on_update_end"))
+            if callbacks.wants("on_update_end"):
+                callbacks.emit("on_update_end", self, UpdateEvent(index, learner, batch, terms))
+        if count and self.trainer.device.type == "cpu":  # elsewhere, reading the counter waits until a row is logged
+            updater.check_divergence()
+
+    def do_what_is_due(self, *, is_last: bool = False) -> None:
+        config, before = self.config, self.checked_step
+        self.checked_step = self.step_count
+
+        def is_due(every: int | None) -> bool:
+            return bool(every and self.step_count // every > before // every)
+
+        ends_run = config.steps is not None and before < config.steps <= self.step_count
+        evaluates = is_due(config.eval_every) or bool(ends_run and config.eval_every)
+        if evaluates:
+            self._evaluate_periodically()
+        if is_last or self.is_stopping:
+            return  # `_finish` logs and saves, after `on_end`
+        if evaluates or is_due(config.log_every):
+            self._log()
+        self.owes_checkpoint |= self.folder is not None and is_due(config.checkpoint_every)
+        if self.owes_checkpoint and not self.trainer.updater.skipped_in_a_row():
+            self.owes_checkpoint = False
+            try:
+                self.save()
+            except FileError as error:
+                warn(f"{error} The last checkpoint stays, and the next one is tried as usual.")
+
+    def _evaluate_periodically(self) -> None:
+        result = self.evaluate(self.config.eval_episodes, derive_seed(self.config.seed, "periodic", self.step_count))
+        self.journal.waiting |= result.metrics()
+        self.journal.score(result.mean_return)
+        self.callbacks.emit("on_evaluation", self, result)
+        if self.config.stop_at_return is not None and result.mean_return >= self.config.stop_at_return:
+            self.stop()
+
+    def evaluate(self, episodes: int, seed: int, deterministic: bool = True) -> Evaluation:
+        if self.eval_envs is None and self.may_copy:
+            self.eval_envs = open_for_evaluation(self.config.env, self.trainer.spaces, self.config)
+        if self.eval_envs is not None:
+            return evaluate(self.policy, self.eval_envs, episodes, seed, deterministic)
+        if self.envs is None:
+            raise EnvError("This agent has no environment to evaluate in. Pass `env`.")
+        self.restore_envs()
+        self.obs = None  # borrowed, so the training episodes are cut
+        return evaluate(self.policy, self.envs, episodes, seed, deterministic)
+
+    def _log(self) -> None:
+        updater = self.trainer.updater
+        self.settle_episodes()
+        updater.check_divergence()
+        if not self.config.eval_every and (recent := self._recent_return()) is not None:
+            self.journal.score(recent)
+        metrics = self.callbacks.take_metrics() | self.episodes.take_metrics() | updater.metrics(self.step_count)
+        self.journal.log(self.step_count, metrics)
+        for sums in updater.sums().values():
+            sums.zero_()
+
+    def _finish(self, goal: int) -> None:
+        self.surplus = max(self.step_count - goal, 0)
+        self.callbacks.emit("on_end", self, LearnEvent(goal))
+        self.log_remainder()
+
+    def log_remainder(self) -> None:
+        if self.step_count > self.journal.logged_step:
+            self._log()
+
+    def _show(self, bar: ProgressBar) -> None:
+        latest = self.policy.score if self.config.eval_every else None
+        bar.show(self.step_count, self.episodes.mean_return(self.config.eval_episodes), latest)
+
+    def save_at_the_end(self) -> None:
+        if skipped := self.trainer.updater.skipped_in_a_row():
+            warn(f"The last {skipped} updates were not finite, so the checkpoint from before them is the one kept.")
+        else:
+            self.save()
+
+    def restore_envs(self) -> None:
+        """Takes up a checkpoint's episodes. Not at loading, which should step no environment."""
+        if self.stored_envs is None or self.envs is None:
+            return
+        stored, self.stored_envs = self.stored_envs, None
+        if self.envs.resume(stored["state"], stored["obs"]):
+            self.obs = stored["obs"]
+        elif stored["obs"] is not None:
+            reason = "did not repeat the same steps" if self.config.resume_episodes else "cannot be put back as it was"
+            warn(f"The environment {reason}, so its unfinished episodes are cut and it is reset. Nothing else is lost.")
+
+    def save(self, checkpoints: Checkpoints | None = None, *, replay: bool = True, optimizers: bool = True) -> None:
+        """To `checkpoints`, or else to the run's own folder."""
+        self.settle_episodes()
+        if checkpoints is not None:
+            return snapshots.save(self, checkpoints, replay=replay, optimizers=optimizers)
+        assert self.folder is not None
+        snapshots.save(self, self.folder.checkpoints, replay=replay, optimizers=optimizers)
+        self.policy.save(self.folder.path / LATEST)
+        self.has_unsaved_observations = False
+
+    def close(self) -> None:
+        for envs in (self.envs, self.eval_envs):
+            if envs is not None:
+                envs.close()
+        self.envs = self.eval_envs = None
+        self.may_copy = False

@@ -1,0 +1,228 @@
+"""From the user's arguments to complete settings and open environments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from supple import storage
+from supple.config import Config
+from supple.envs.adapter import Adapter
+from supple.envs.sources import POOL, is_instance, open_env
+from supple.errors import EnvError, SettingError, SpaceError, warn
+from supple.learn.updater import why_eager
+from supple.machine import Machine, resolve_machine, reuse_machine
+from supple.recipes import DEFAULT, Task, find_recipe
+from supple.runs.checkpoints import Checkpoint
+from supple.settings.refusals import Facts, refuse_conflicts
+from supple.settings.tree import Tree, as_tree, from_stored, merge, override
+from supple.settings.yaml_file import read_settings
+from supple.spaces import ActionMap, Groups, Spaces
+from supple.user_code import import_path, is_importable
+
+EVAL_EVERY = 10_000
+
+
+@dataclass
+class Setup:
+    config: Config
+    spaces: Spaces
+    machine: Machine
+    envs: Adapter | None
+    eval_envs: Adapter | None
+    may_copy: bool  # whether one more copy may be made for evaluation
+
+    def close(self) -> None:
+        for envs in (self.envs, self.eval_envs):
+            if envs is not None:
+                envs.close()
+
+
+def asked_settings(recipe: Any, overrides: Mapping[str, Any]) -> Tree:
+    """All that the user chose: by the second argument of `Agent`, and by keywords."""
+    if isinstance(recipe, Config):
+        base = as_tree(recipe)
+    elif isinstance(recipe, PathLike) or (isinstance(recipe, str) and _names_a_file(recipe)):
+        base = read_settings(Path(recipe))
+    elif isinstance(recipe, str | None):
+        base = {} if recipe is None else {"recipe": recipe}
+    else:
+        raise SettingError(f"The recipe should be a name, a YAML file's path or a `supple.Config`, not {recipe!r:.80}.")
+    return merge(base, overrides)
+
+
+def _names_a_file(text: str) -> bool:
+    return Path(text).suffix.lower() in (".yaml", ".yml") or len(Path(text).parts) > 1
+
+
+def new_setup(env: Any, asked: Tree, eval_env: Any) -> Setup:
+    early = Config(**asked)  # A mistake in the settings shows before any environment is made.
+    name = asked.get("recipe", DEFAULT)
+    recipe = find_recipe(name)
+    env = early.env if env is None else env
+    if env is None:
+        raise EnvError("No environment was given. Pass one, such as 'Hopper-v5', or set `env` in the settings file.")
+    envs, spaces, is_shipped = _open(env, early, recipe.copies)
+    try:
+        if early.num_envs not in (None, spaces.num_envs):
+            _adapt_or_refuse(
+                "env" in asked,
+                f"`num_envs` is {early.num_envs}, but the environment that was given has {spaces.num_envs}.",
+                "Leave `num_envs` out, or pass a function that makes one environment.",
+            )
+        actions = ActionMap(spaces.action_space, early.action_bounds)
+        has_images = any(group.kind == "image" for group in Groups.stored(spaces.observation_space, early))
+        half_range = 0.0 if actions.discrete else float(actions.half_range[actions.half_range > 0].log().mean())
+        config = recipe.build(Task(spaces.num_envs, actions.discrete, has_images, half_range))
+        config = override(config, asked | {"recipe": name})
+        return _finish(config, env, envs, spaces, is_shipped, eval_env, adapts="env" in asked)
+    except BaseException:
+        if envs is not None:
+            envs.close()
+        raise
+
+
+def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, trust_code: bool) -> Setup:
+    with storage.reading(checkpoint.path):
+        stored = dict(checkpoint.header["settings"])
+        stored_spaces = Spaces.from_stored(checkpoint.header["spaces"])
+        machine = Machine(**checkpoint.header["machine"])
+        before = Config(**stored)
+    if asked.get("recipe", before.recipe) != before.recipe:
+        raise SettingError(
+            f"The run uses the recipe {before.recipe}, and cannot go on as {asked['recipe']}. "
+            "To start another run from its weights, use `init_from`."
+        )
+    env = asked.get("env") if env is None else env
+    if env is not None or not is_importable(str(before.env)):
+        stored["env"] = None
+    # Left unset, these would be decided anew, and differently.
+    asked = {name: value for name, value in asked.items() if value is not None or name not in _DECIDED_ONCE}
+    config = from_stored(stored, asked | ({} if env is None else {"env": None}), trust_code=trust_code)
+    env = config.env if env is None else env
+    envs, spaces, is_shipped = _open(stored_spaces if env is None else env, config, 1)
+    try:
+        check_same_spaces(stored_spaces, spaces, config, "The environment", actor_only=False)
+        if (
+            not is_shipped
+            and before.env != (None if is_instance(env) else import_path(env))
+            and "resume_episodes" not in asked
+        ):
+            config = override(config, {"resume_episodes": False})  # another environment, which may be hardware
+        if eval_env is not None and not config.eval_every and "eval_every" not in asked:
+            config = override(config, {"eval_every": None})
+        # A run that had `eval_env` never asked for a copy of its own environment.
+        may_copy = is_shipped or "eval_every" in asked or checkpoint.header["may_copy"]
+        setup = _finish(
+            config, env, envs, spaces, is_shipped, eval_env, adapts=True, may_copy=may_copy, stored=(machine, before)
+        )
+    except BaseException:
+        if envs is not None:
+            envs.close()
+        raise
+    return setup
+
+
+_DECIDED_ONCE = ("schedule_steps", "random_steps", "num_envs", "eval_every", "resume_episodes", "steps")
+
+
+def _open(env: Any, config: Config, shipped_count: int) -> tuple[Adapter | None, Spaces, bool]:
+    if isinstance(env, Spaces):
+        return None, env, False
+    envs, is_shipped = open_env(env, config, config.num_envs, shipped_count)
+    return envs, envs.spaces, is_shipped
+
+
+def _finish(
+    config: Config,
+    env: Any,
+    envs: Adapter | None,
+    spaces: Spaces,
+    is_shipped: bool,
+    eval_env: Any,
+    *,
+    adapts: bool,
+    may_copy: bool = True,
+    stored: tuple[Machine, Config] | None = None,
+) -> Setup:
+    source = None if env is None or is_instance(env) else env
+    may_copy = may_copy and source is not None and (is_shipped or (eval_env is None and bool(config.eval_every)))
+    can_evaluate = may_copy or eval_env is not None
+    if config.eval_every and not can_evaluate:
+        if envs is not None or not adapts:
+            _adapt_or_refuse(
+                adapts,
+                "`eval_every` needs a second environment, and supple may not copy this one.",
+                "Pass `eval_env`, or set eval_every=0.",
+            )
+        config = override(config, {"eval_every": 0})
+
+    categorical = config.critic.head == "categorical"
+    defaults = {
+        "eval_every": EVAL_EVERY if can_evaluate else 0,
+        "resume_episodes": is_shipped and not env.startswith(POOL),
+        "random_steps": 0 if config.init_from else config.learning_starts,
+        "schedule_steps": config.steps or None,
+        "reward_scale": "auto" if categorical and config.critic.support is None else None,
+        "critic.support": (-5.0, 5.0) if categorical else None,
+        "critic.atoms": {"categorical": 101, "quantile": 25}.get(config.critic.head),
+    }
+    unset = {name: value for name, value in defaults.items() if attrgetter(name)(config) is None}
+    config = override(config, unset | {"env": source, "num_envs": spaces.num_envs})
+
+    groups = Groups.stored(spaces.observation_space, config)
+    has_lists = any(group.kind == "sequence" for group in groups)
+    refuse_conflicts(
+        config, Facts(ActionMap(spaces.action_space, config.action_bounds).discrete, has_lists, spaces.num_envs)
+    )
+    if stored is None:
+        machine = resolve_machine(config, why_eager(config, spaces))
+    else:
+        changed = {
+            name for name in ("device", "threads", "compile") if getattr(config, name) != getattr(stored[1], name)
+        }
+        machine = reuse_machine(config, why_eager(config, spaces), stored[0], changed)
+    if envs is not None:
+        envs.bind(groups, config)
+    if eval_env is not None and eval_env is env and is_instance(env):
+        raise EnvError("`eval_env` is the training environment itself. Give a second one, or leave it out.")
+    eval_envs = None if eval_env is None else open_for_evaluation(eval_env, spaces, config)
+    return Setup(config, spaces, machine, envs, eval_envs, may_copy)
+
+
+def _adapt_or_refuse(adapts: bool, problem: str, cure: str) -> None:
+    """Settings that were written for another environment give way to this one; the user's own choice is refused."""
+    if not adapts:
+        raise SettingError(f"{problem} {cure}")
+    warn(f"{problem} Going on without that setting.")
+
+
+def open_for_evaluation(env: Any, spaces: Spaces, config: Config) -> Adapter:
+    """One copy, with the run's wrappers. `env_kwargs` are for the run's own environment alone."""
+    is_own = not is_instance(env) and import_path(env) == import_path(config.env)
+    config = override(config, {"resume_episodes": False})
+    envs = open_env(env, config if is_own else config.model_copy(update={"env_kwargs": {}}), 1).adapter
+    check_same_spaces(spaces, envs.spaces, config, "The evaluation environment", actor_only=True)
+    envs.bind(Groups.read_by("actor", spaces.observation_space, config), config)
+    return envs
+
+
+def check_same_spaces(expected: Spaces, given: Spaces, config: Config, what: str, *, actor_only: bool) -> None:
+    def describe(spaces: Spaces) -> dict[str, Any]:
+        space = spaces.observation_space
+        groups = Groups.read_by("actor", space, config) if actor_only else Groups.stored(space, config)
+        actions = ActionMap(spaces.action_space, config.action_bounds)
+        ends = (
+            [actions.centre - actions.half_range, actions.centre + actions.half_range] if not actions.discrete else []
+        )
+        return {
+            "observations": {group.name: group.shape for group in groups},
+            "actions": actions.space if actions.discrete else actions.shape,
+            "action bounds": [[float(f"{value:.6g}") for value in end.tolist()] for end in ends],
+        }
+
+    for (name, wanted), got in zip(describe(expected).items(), describe(given).values(), strict=True):
+        if wanted != got:
+            raise SpaceError(f"{what} has the {name} {got}, but the agent was made for {wanted}. Use one that matches.")
