@@ -311,7 +311,7 @@ class Config(Section):
     workers: Literal[0] = 0
     """Collector processes. Only 0 is supported."""
     eval_every: Steps | None = None
-    """Steps between evaluations; 0 is off. Unset: 10,000 with `eval_env` or an id that may be copied, else 0."""
+    """Steps between evaluations; 0 is off. Unset: 10,000 (500 × `num_envs` if more), given a copy to use."""
     eval_episodes: Count = 10
     """Episodes of each evaluation."""
     checkpoint_every: Steps = 50_000
@@ -339,6 +339,8 @@ class Config(Section):
     """Steps of random actions at the start. Unset: `learning_starts`, or 0 with `init_from`."""
     updates_per_step: NonNegative = 1.0
     """Updates for each step; may be a fraction."""
+    overlap: bool = False
+    """Update while the environments step, on another core if there is one. Actions then lag by a vector step."""
     normalize_observations: bool = False
     """Standardise vectors by their running mean and deviation: (x − mean) / (std + 0.01)."""
     reward_scale: Positive | Literal["auto"] | None = None

@@ -23,13 +23,17 @@ class Machine:
     threads: int
     compile_from: int | None  # the update at which compiling starts; None is never
 
+    def has_spare_core(self) -> bool:
+        return self.device == "cpu" and self.threads < _cores()
+
     def to_stored(self) -> dict[str, Any]:
         return asdict(self)
 
 
 def resolve_machine(config: Config, eager_because: str | None) -> Machine:
     device = find_device(config.device)
-    threads = min(torch.get_num_threads(), _cores(), MOST_THREADS) if config.threads == "auto" else config.threads
+    free = max(_cores() - config.overlap, 1)  # overlapping leaves a core to the environments
+    threads = min(torch.get_num_threads(), free, MOST_THREADS) if config.threads == "auto" else config.threads
     if threads > _cores():
         warn(f"`threads` is {threads}, but this process may use {_cores()} cores. Using {_cores()}.")
     obstacle = eager_because or _missing_compiler(device)

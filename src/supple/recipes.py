@@ -30,6 +30,8 @@ def sprint(task: Task) -> Config:
         tau=0.02,
         batch_size=128,
         updates_per_step=0.25,
+        overlap=task.num_envs > 1,  # one environment may be a robot, whose actions should not wait
+        eval_episodes=5,
         learning_starts=min(4000, 1000 * task.num_envs),
         normalize_observations=True,
         reward_scale="auto",
@@ -68,6 +70,8 @@ def fast_sac(task: Task) -> Config:
         random_steps=0,
         normalize_observations=True,
         precision="auto",
+        log_every=max(100 * task.num_envs, 1000),
+        checkpoint_every=max(1000 * task.num_envs, 50_000),
         actor={
             **network,
             "hidden": (512, 256, 128),
@@ -146,7 +150,7 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "sprint": Recipe(sprint, copies=8),
+    "sprint": Recipe(sprint, copies=32),
     "sac": Recipe(sac),
     "fast_sac": Recipe(fast_sac, copies=128),
     "td3": Recipe(td3),

@@ -24,6 +24,10 @@ from supple.data import leaves, with_leaves
 from supple.errors import warn
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+_INDUCTOR_OPTIONS = {
+    "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls the kernels, and takes long to optimise
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
+}
 
 
 class Graph:
@@ -52,7 +56,9 @@ class Graph:
 
         def flat(*tensors: Tensor) -> list[Tensor]:
             swapped = {f"module.{name}": tensor for name, tensor in zip(state, tensors, strict=False)}
-            return torch.func.functional_call(caller, swapped, with_leaves(inputs, tensors[len(state) :]))
+            arguments = with_leaves(inputs, tensors[len(state) :])
+            # A shared module is swapped once. Tying would swap it twice, and leave the fake tensors in it.
+            return torch.func.functional_call(caller, swapped, arguments, tie_weights=False)
 
         # Copies, because the tracer takes a tensor that is passed twice for one input.
         examples = [tensor.clone(memory_format=torch.contiguous_format) for tensor in leaves(inputs)]
@@ -99,7 +105,7 @@ def _compile(graph: torch.fx.GraphModule, examples: list[Tensor], package: Path)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad(), torch.random.fork_rng(()), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own, about PyTorch's own calls
         program = torch.export.export(graph, tuple(examples))
-        built = aoti_compile_and_package(program, package_path=str(Path(folder) / package.name))
+        built = aoti_compile_and_package(program, package_path=str(Path(folder) / package.name), inductor_configs=dict(_INDUCTOR_OPTIONS))
         storage.write_atomically(package, Path(built).read_bytes())
 
 

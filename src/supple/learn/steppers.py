@@ -44,8 +44,8 @@ class Stepper(nn.Module):
             gradient = torch.cat([part.reshape(-1) for part in gradients])
             if self.scale_loss:
                 gradient = gradient / self.loss_scale
-            norm = gradient.square().sum().sqrt()
-            ok = (norm + loss).isfinite()
+            squared_norm = gradient.square().sum()
+            norm, ok = squared_norm.sqrt(), (squared_norm + loss).isfinite()
             if self.settings.max_grad_norm is not None:
                 gradient = gradient * (self.settings.max_grad_norm / (norm + 1e-6)).clamp(max=1)
             self.apply_gradient(gradient, tensors, lr, ok)
@@ -81,6 +81,7 @@ class AdamStepper(Stepper):
     step: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
+    corrections: Tensor
 
     def __init__(self, weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> None:
         super().__init__(weights, settings, lr_factors, scale_loss)
@@ -89,6 +90,16 @@ class AdamStepper(Stepper):
         self.register_buffer("step", torch.zeros((), dtype=torch.int64), persistent=False)
         self.register_buffer("exp_avg", torch.zeros(size), persistent=False)
         self.register_buffer("exp_avg_sq", torch.zeros(size), persistent=False)
+        self.register_buffer("corrections", self._next_corrections(), persistent=False)
+
+    def _next_corrections(self) -> Tensor:
+        """1 / (1 − β₁ᵗ) and 1 / √(1 − β₂ᵗ) for the next step.
+
+        They are kept from the step before, or the compiler would take the powers anew for every weight.
+        In float64, so that eager and compiled code round them alike.
+        """
+        first, second = (1 - beta ** (self.step + 1).double() for beta in self.settings.betas)
+        return torch.stack([1 / first, second.rsqrt()]).float()
 
     def apply_gradient(self, gradient: Tensor, weights: list[Tensor], lr: Tensor, ok: Tensor) -> None:
         (beta1, beta2), decay = self.settings.betas, self.settings.weight_decay
@@ -99,8 +110,9 @@ class AdamStepper(Stepper):
         self.step.add_(ok)
         self.exp_avg.add_((1 - beta1) * ok * (gradient - self.exp_avg))
         self.exp_avg_sq.add_((1 - beta2) * ok * (gradient.square() - self.exp_avg_sq))
-        corrections = [1 - beta ** self.step.clamp(min=1) for beta in (beta1, beta2)]
-        direction = self.exp_avg / corrections[0] / ((self.exp_avg_sq / corrections[1]).sqrt() + self.settings.eps)
+        first, second = self.corrections
+        direction = self.exp_avg * first / (self.exp_avg_sq.sqrt() * second + self.settings.eps)
+        self.corrections.copy_(self._next_corrections())
         for weight, change, factor in zip(weights, self.by_weight(direction).values(), self.lr_factors, strict=True):
             change = change + decay * weight if decay and self.decoupled else change
             weight.addcmul_(change, lr, value=-factor)
@@ -113,6 +125,7 @@ class AdamStepper(Stepper):
         for name, own in self.moments().items():
             for key, tensor in own.items() if name in moments else ():
                 tensor.copy_(moments[name][key])
+        self.corrections.copy_(self._next_corrections())
 
 
 class TorchStepper(Stepper):

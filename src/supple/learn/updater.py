@@ -47,11 +47,20 @@ class Updater:
     def is_about_to_compile(self, updates: int) -> bool:
         return not self.graphs and self.compile_from is not None and self.compile_from < self.count + updates
 
+    def is_warm(self, updates: int) -> bool:
+        """Whether the next `updates` all run graphs that are already built."""
+        kinds = {(*self._due(self.count + index), False) for index in range(updates)}
+        return self.is_compiled and kinds <= self.graphs.keys()
+
+    def _due(self, count: int) -> tuple[bool, bool]:
+        critic, actor = self.config.critic, self.config.actor
+        return critic.learn and count % critic.delay == 0, actor.learn and count % actor.delay == 0
+
     def __call__(self, batch: Batch, step: int, *, with_terms: bool = False) -> Terms:
         """One update. `step` sets the schedules; `with_terms` asks for its intermediate tensors."""
-        due = [net.learn and self.count % net.delay == 0 for net in (self.config.critic, self.config.actor)]
+        due = self._due(self.count)
         inputs = (batch, self.draw_noise(len(batch.weight)), self.rates(step))
-        terms = self._run_compiled(inputs, due[0], due[1], with_terms) if self.is_compiled and any(due) else None
+        terms = self._run_compiled(inputs, *due, with_terms) if self.is_compiled and any(due) else None
         if terms is None:
             with torch.enable_grad(), self._training_mode():
                 terms = update(self.learner, *inputs, *due)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,15 +51,48 @@ class Trainer:
         # Updates are owed from this step on, beyond this many. It moves when the rate changes or replay is refilled.
         self.origin = (config.learning_starts, 0)
         self.running_return = torch.zeros(spaces.num_envs, device=self.device)
+        self.action_ahead: Tensor | None = None
+        # It starts its thread only when first used.
+        self.worker = ThreadPoolExecutor(1, "supple-update", torch.set_num_threads, (machine.threads,))
 
     @torch.no_grad()
     def act(self, obs: Obs) -> Tensor:
         """An exploring action in the learner's units. Whatever the observation holds, it is finite."""
+        if self.action_ahead is not None:
+            action, self.action_ahead = self.action_ahead, None
+            return action
         if self.updater.is_compiled and self.device.type != "cpu" and self.explorer.actor is self.learner.actor:
             graph = Graph(self.learner.actor, _act, "act")
             self.explorer.actor = lambda *inputs: [output.clone() for output in graph(*inputs)]
         seen = {name: _tamed(obs[name]) for name in self.policy.layout}
         return self.explorer.act(to_device(seen, self.device), self.step_count < (self.config.random_steps or 0))
+
+    def act_ahead(self, obs: Obs) -> None:
+        """Under `overlap`, an action comes before the updates that are due. This lets a pause catch up on them."""
+        self.action_ahead = self.act(obs)
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Runs the updates that are due while the caller's block runs, which must not touch this trainer.
+
+        The result is the same with and without a second thread. Only the compiled update gains by one, because it
+        lets go of Python's lock for its whole length; a GPU works meanwhile by itself.
+        """
+        batches, step = list(self.batches(self.updates_due())), self.step_count
+
+        def run() -> None:
+            for batch in batches:
+                self.updater(batch, step)
+
+        if not (batches and self.updater.is_warm(len(batches)) and self.machine.has_spare_core()):
+            run()
+            yield
+            return
+        running = self.worker.submit(run)
+        try:
+            yield
+        finally:
+            running.result()
 
     @torch.no_grad()
     def record(self, obs: Obs, action: Tensor, step: Step) -> dict[str, Tensor]:
@@ -82,10 +117,11 @@ class Trainer:
             self.learner.reward_scale.observe(self.running_return, local.real)
             self.running_return = self.running_return * ~local.terminated
         self.explorer.restart(local.ended | ~local.real)
-        self.step_count += step.moved
+        self.step_count, self.action_ahead = self.step_count + step.moved, None
         return sound
 
     def cut(self, where: Tensor) -> None:
+        self.action_ahead = None
         self.ring.cut(where)
         self.explorer.restart(where)
 
@@ -109,6 +145,7 @@ class Trainer:
             "origin": self.origin,
             "pace": (self.config.learning_starts, self.config.updates_per_step),
             "running_return": self.running_return,
+            "action_ahead": self.action_ahead,
             "updater": self.updater.state_dict(),
             "explorer": self.explorer.state_dict(),
             "sampler": self.sampler.random.state_dict(),
@@ -123,6 +160,7 @@ class Trainer:
         self.policy.random.load_state_dict(state["predict"])
         if state["running_return"].shape == self.running_return.shape:
             self.running_return = state["running_return"].to(self.device)
+            self.action_ahead = to_device(state["action_ahead"], self.device)
         if state["pace"] != (self.config.learning_starts, self.config.updates_per_step):
             start = self.origin[0] - state["pace"][0] + self.config.learning_starts
             self.origin = (max(self.step_count, start), self.updater.count)
