@@ -1,5 +1,6 @@
 """From observation groups to rows of features. Encoders consume the time axis, so the losses never see it."""
 
+import math
 from typing import Any, Literal
 
 import gymnasium
@@ -70,7 +71,7 @@ class Encoder(nn.Module):
         x = floats[group.name]
         if key in self.pixels:
             with torch.set_grad_enabled(torch.is_grad_enabled() and key not in self.borrowed):
-                x = self.pixels[key](x.reshape(leading.numel(), -1, *group.shape))
+                x = self.pixels[key](x.reshape(math.prod(leading), -1, *group.shape))
         return x if x.ndim == 2 and not self.keeps_time and group.shape else x.reshape(*leading, -1)
 
     def borrow_pixels(self, owner: "Encoder") -> None:
