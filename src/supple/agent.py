@@ -1,7 +1,7 @@
 """The face of supple. It wires the parts together, and turns the user's values into tensors and back."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
@@ -13,14 +13,15 @@ from supple import storage
 from supple.config import Config
 from supple.data import Obs, Step, copy_as_tensor, derive_seed, to_device
 from supple.errors import FileError, SettingError, SpaceError, SuppleError
+from supple.learn.learner import Learner
 from supple.machine import using_threads
 from supple.policy import LATEST, Policy, read_flags
 from supple.runs.checkpoints import Checkpoints
 from supple.runs.folder import CONFIG, RunFolder, checkpoints_at, locked
 from supple.runs.metrics import MetricFiles
-from supple.settings.tree import merge
+from supple.settings.tree import Tree, merge
 from supple.settings.yaml_file import dump_settings
-from supple.spaces import Groups
+from supple.spaces import Groups, Spaces
 from supple.train import snapshots
 from supple.train.callbacks import Callback, Callbacks
 from supple.train.evaluation import Evaluation, evaluate
@@ -97,6 +98,8 @@ class Agent:
         source: Checkpoints | None,
         *,
         trust_code: bool,
+        fit: Callable[[Spaces], Tree] | None = None,
+        fill: Callable[[Learner], None] | None = None,
     ) -> None:
         """The folder is written last, so that a refusal leaves nothing behind."""
         with ExitStack() as undo:
@@ -108,13 +111,15 @@ class Agent:
             setup = (
                 stored_setup(checkpoint, env, asked, eval_env, trust_code)
                 if checkpoint
-                else new_setup(env, asked, eval_env)
+                else new_setup(env, asked, eval_env, fit)
             )
             undo.callback(setup.close)
             self._loop = loop = Loop(setup, callbacks, folder)
             if source and checkpoint:
                 if snapshots.restore(loop, checkpoint):
                     source.adopt(checkpoint)
+            elif fill is not None:  # another library's weights
+                fill(loop.trainer.learner)
             elif loop.config.init_from:
                 snapshots.start_from(loop.trainer.learner, Path(loop.config.init_from))
             if folder is not None:
@@ -147,7 +152,7 @@ class Agent:
         return self._loop.policy
 
     @property
-    def learner(self) -> Any:
+    def learner(self) -> Learner:
         """Provisional: the networks, their targets and their optimisers."""
         return self._loop.trainer.learner
 

@@ -1,6 +1,7 @@
 """The one loop: act, step, record, update, and then what is due at that step. Users who own theirs call its parts."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from supple.data import Obs, Step, derive_seed, map_tensors
 from supple.envs.adapter import Adapter
-from supple.errors import EnvError, FileError, warn
+from supple.errors import DivergenceError, EnvError, FileError, warn
 from supple.policy import LATEST, Policy
 from supple.runs.checkpoints import Checkpoints
 from supple.runs.folder import RunFolder
@@ -21,6 +22,8 @@ from supple.train.progress import ProgressBar
 from supple.train.setup import Setup, open_for_evaluation
 from supple.train.signals import StopSignals
 from supple.train.trainer import Trainer
+
+ROUTINE_FP16_SKIPS = 8  # in a row: that is how the loss scale finds its level
 
 
 class Loop:
@@ -70,15 +73,12 @@ class Loop:
             self.callbacks.emit("on_start", self, LearnEvent(goal))
             if self.folder is not None and not self.folder.checkpoints.manifests():
                 self.save()
-            while self.step_count < goal and not self.is_stopping and signals.received is None:
-                self._collect(self.envs)
-                due = self.trainer.updates_due()
-                if due and self.trainer.updater.is_about_to_compile(due):
-                    bar.note("Preparing the compiled update. The first run with these settings takes about a minute.")
-                self.update(due)
-                self.do_what_is_due(is_last=self.step_count >= goal)
-                if bar.is_due():
-                    self._show(bar)
+            with self._saving_on_error():
+                if self.checked_step < self.step_count:  # a callback saved, or raised, in the middle of a step
+                    self._complete_step(goal, bar)
+                while self.step_count < goal and not self.is_stopping and signals.received is None:
+                    self._collect(self.envs)
+                    self._complete_step(goal, bar)
             if self.step_count >= goal or self.is_stopping:
                 self._finish(goal)
             self._show(bar)
@@ -86,21 +86,49 @@ class Loop:
             if self.folder is not None:
                 self.save_at_the_end()
 
-    def _collect(self, envs: Adapter) -> None:
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """For the user's environments and callbacks, whose own error is the one to report."""
         try:
-            obs, self.obs = self.obs, None  # if the environment raises, it is reset before it is stepped again
-            if obs is None:
-                self.cut(torch.ones(envs.spaces.num_envs, dtype=torch.bool))
-                obs, self.expected = envs.reset(derive_seed(self.config.seed, "environment", self.step_count)), None
-            action = self.trainer.act(obs)
-            step = envs.step(self.trainer.actions.to_env(action))
-        except Exception:
-            if self.folder is not None and not self.trainer.updater.skipped_in_a_row():
-                with suppress(Exception):  # the user's own error is the one to report
+            yield
+        except Exception as error:
+            if self.folder is not None and not self._is_skipping():
+                try:
                     self.save()
+                except Exception as second:
+                    error.add_note(f"supple could not save the run either, so its last checkpoint stays: {second!r}")
             raise
+
+    def _collect(self, envs: Adapter) -> None:
+        obs, self.obs = self.obs, None  # if the environment raises, it is reset before it is stepped again
+        if obs is None:
+            self.cut(torch.ones(envs.spaces.num_envs, dtype=torch.bool))
+            obs, self.expected = envs.reset(derive_seed(self.config.seed, "environment", self.step_count)), None
+        action = self.trainer.act(obs)
+        executed = self.trainer.actions.to_env(action)
+        if not self.config.overlap:
+            step = envs.step(executed)
+        elif self.callbacks.wants("on_update_start") or self.callbacks.wants("on_update_end"):
+            self.update(self.trainer.updates_due())
+            step = envs.step(executed)
+        else:
+            with self.trainer.updating():
+                step = envs.step(executed)
+            self._check_divergence()
         self.obs = step.obs
         self._record(obs, action, step)
+
+    def _complete_step(self, goal: int, bar: ProgressBar) -> None:
+        due, is_last = self.trainer.updates_due(), self.step_count >= goal
+        if due and self.trainer.updater.is_about_to_compile(due):
+            bar.note("Preparing the compiled update. The first run with these settings takes about a minute.")
+        if self.config.overlap and is_last and self.obs is not None:
+            self.trainer.act_ahead(self.obs)
+        if is_last or not self.config.overlap:
+            self.update(due)
+        self.do_what_is_due(is_last=is_last)
+        if bar.is_due():
+            self._show(bar)
 
     def observe(self, obs: Obs, action: Tensor, step: Step) -> None:
         """A step from the user's own loop."""
@@ -110,7 +138,9 @@ class Loop:
             same = map_tensors(lambda x, y: (x == y.to(x.device)).reshape(len(x), -1).all(1), obs, self.expected)
             follows = torch.stack(list(same.values())).all(0)
         self.trainer.ring.cut(~follows)
-        self.episodes.forget((~follows).cpu().numpy())
+        if (cut := (~follows).cpu().numpy()).any():
+            self.settle_episodes()
+            self.episodes.forget(cut)
         self.obs, self.expected, self.has_unsaved_observations = None, step.successor, True
         self.trainer.explorer.took(action.to(self.trainer.device))
         self._record(obs, action, step)
@@ -153,8 +183,17 @@ class Loop:
             terms = updater(batch, self.step_count, with_terms=callbacks.wants("on_update_end"))
             if callbacks.wants("on_update_end"):
                 callbacks.emit("on_update_end", self, UpdateEvent(index, learner, batch, terms))
-        if count and self.trainer.device.type == "cpu":  # elsewhere, reading the counter waits until a row is logged
-            updater.check_divergence()
+        if count:
+            self._check_divergence()
+
+    def _check_divergence(self) -> None:
+        if self.trainer.device.type == "cpu":  # elsewhere, reading the counter waits until a row is logged
+            self.trainer.updater.check_divergence()
+
+    def _is_skipping(self) -> bool:
+        """Whether the latest updates were not finite. Such a state may not replace a good checkpoint."""
+        routine = ROUTINE_FP16_SKIPS if self.config.precision == "fp16" else 0
+        return self.trainer.updater.skipped_in_a_row() > routine
 
     def do_what_is_due(self, *, is_last: bool = False) -> None:
         config, before = self.config, self.checked_step
@@ -172,7 +211,7 @@ class Loop:
         if evaluates or is_due(config.log_every):
             self._log()
         self.owes_checkpoint |= self.folder is not None and is_due(config.checkpoint_every)
-        if self.owes_checkpoint and not self.trainer.updater.skipped_in_a_row():
+        if self.owes_checkpoint and not self._is_skipping():
             self.owes_checkpoint = False
             try:
                 self.save()
@@ -223,8 +262,8 @@ class Loop:
         bar.show(self.step_count, self.episodes.mean_return(self.config.eval_episodes), latest)
 
     def save_at_the_end(self) -> None:
-        if skipped := self.trainer.updater.skipped_in_a_row():
-            warn(f"The last {skipped} updates were not finite, so the checkpoint from before them is the one kept.")
+        if self._is_skipping():
+            warn("The last updates were not finite, so the checkpoint from before them is the one kept.")
         else:
             self.save()
 
@@ -232,8 +271,10 @@ class Loop:
         """Takes up a checkpoint's episodes. Not at loading, which should step no environment."""
         if self.stored_envs is None or self.envs is None:
             return
-        stored, self.stored_envs = self.stored_envs, None
-        if self.envs.resume(stored["state"], stored["obs"]):
+        stored = self.stored_envs
+        is_in_place = self.envs.resume(stored["state"], stored["obs"])
+        self.stored_envs = None
+        if is_in_place:
             self.obs = stored["obs"]
         elif stored["obs"] is not None:
             reason = "did not repeat the same steps" if self.config.resume_episodes else "cannot be put back as it was"
@@ -241,15 +282,28 @@ class Loop:
 
     def save(self, checkpoints: Checkpoints | None = None, *, replay: bool = True, optimizers: bool = True) -> None:
         """To `checkpoints`, or else to the run's own folder."""
+        own = self.folder and self.folder.checkpoints
+        target = checkpoints or own
+        assert target is not None
+        if self._is_skipping() and target.manifests():
+            raise DivergenceError(
+                f"The last updates were not finite, so the checkpoint in {target.folder} is kept as it is. "
+                "To save this state all the same, choose a new folder."
+            )
         self.settle_episodes()
-        if checkpoints is not None:
-            return snapshots.save(self, checkpoints, replay=replay, optimizers=optimizers)
-        assert self.folder is not None
-        snapshots.save(self, self.folder.checkpoints, replay=replay, optimizers=optimizers)
-        self.policy.save(self.folder.path / LATEST)
-        self.has_unsaved_observations = False
+        snapshots.save(self, target, replay=replay, optimizers=optimizers)
+        if self.folder is not None and target is own:
+            self.policy.save(self.folder.path / LATEST)
+            self.has_unsaved_observations = False
+
+    def envs_state(self) -> dict[str, Any] | None:
+        if self.stored_envs is not None or self.envs is None:
+            return self.stored_envs
+        return {"state": self.envs.state_dict(), "obs": self.obs}
 
     def close(self) -> None:
+        with suppress(Exception):  # it is kept for a later `save`, but a dead simulator must still be closed
+            self.stored_envs = self.envs_state()
         for envs in (self.envs, self.eval_envs):
             if envs is not None:
                 envs.close()

@@ -1,6 +1,6 @@
 """From the user's arguments to complete settings and open environments."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from os import PathLike
@@ -57,7 +57,8 @@ def _names_a_file(text: str) -> bool:
     return Path(text).suffix.lower() in (".yaml", ".yml") or len(Path(text).parts) > 1
 
 
-def new_setup(env: Any, asked: Tree, eval_env: Any) -> Setup:
+def new_setup(env: Any, asked: Tree, eval_env: Any, fit: Callable[[Spaces], Tree] | None = None) -> Setup:
+    """`fit` gives further settings once the spaces are known. They lie between the recipe's and those asked for."""
     early = Config(**asked)  # A mistake in the settings shows before any environment is made.
     name = asked.get("recipe", DEFAULT)
     recipe = find_recipe(name)
@@ -66,6 +67,9 @@ def new_setup(env: Any, asked: Tree, eval_env: Any) -> Setup:
         raise EnvError("No environment was given. Pass one, such as 'Hopper-v5', or set `env` in the settings file.")
     envs, spaces, is_shipped = _open(env, early, recipe.copies)
     try:
+        if fit is not None:
+            asked = merge(fit(spaces), asked)
+            early = Config(**asked)
         if early.num_envs not in (None, spaces.num_envs):
             _adapt_or_refuse(
                 "env" in asked,
@@ -161,7 +165,7 @@ def _finish(
 
     categorical = config.critic.head == "categorical"
     defaults = {
-        "eval_every": EVAL_EVERY if can_evaluate else 0,
+        "eval_every": max(EVAL_EVERY, 500 * spaces.num_envs) if can_evaluate else 0,
         "resume_episodes": is_shipped and not env.startswith(POOL),
         "random_steps": 0 if config.init_from else config.learning_starts,
         "schedule_steps": config.steps or None,
