@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import Obs, Step, copy_as_tensor
+from supple.data import Obs, Step, copy_as_tensor, to_device, where_rows
 from supple.errors import EnvError
 from supple.spaces import ActionMap, Groups, Spaces
 
@@ -20,6 +20,7 @@ class Adapter:
     def __init__(self, env: Any, spaces: Spaces) -> None:
         self.env, self.spaces = env, spaces
         self.owned = False
+        self.device: torch.device | None = None  # of the environment's tensors; None where it gives arrays
 
     def bind(self, groups: Groups, config: Config) -> None:
         """Says which groups to deliver. It comes after construction, because the recipe needs `spaces` first."""
@@ -51,7 +52,18 @@ class Adapter:
                 f"The environment gave {len(tensor)} values as {what}, "
                 f"but should give one for each of its {self.spaces.num_envs} environments."
             )
-        return tensor
+        return tensor if self.device is None else to_device(tensor, self.device)
+
+
+def with_final(step: Step, final: Obs) -> Step:
+    """For a simulator that resets in the same step. `final` counts only where an episode ended."""
+    ended = step.terminated | step.truncated
+    return step._replace(successor={name: where_rows(ended, final[name], new) for name, new in step.obs.items()})
+
+
+def without_final(step: Step) -> Step:
+    """Nothing bootstraps from a termination, so only time-outs are lost."""
+    return step._replace(real=step.terminated | ~step.truncated)
 
 
 def own_state(env: Any) -> list[Any]:
@@ -65,7 +77,14 @@ def load_own_state(env: Any, states: list[Any]) -> None:
 
 def _stateful_layers(env: Any) -> list[Any]:
     """The environment, its wrappers and a vector's copies: those that have `state_dict` and `load_state_dict`."""
+    *wrappers, innermost = layers(env)
+    copies = getattr(innermost, "__dict__", {}).get("envs")
+    own = [x for x in (*wrappers, innermost) if hasattr(type(x), "state_dict") and hasattr(type(x), "load_state_dict")]
+    return own + [layer for copy in (copies if isinstance(copies, list) else ()) for layer in _stateful_layers(copy)]
+
+
+def layers(env: Any) -> list[Any]:
+    """`env` and what it wraps, from the outside in. It looks past `__getattr__`, which wrappers pass inwards."""
     inside = getattr(env, "__dict__", {})
-    inner = [inside["env"]] if "env" in inside else inside["envs"] if isinstance(inside.get("envs"), list) else []
-    is_stateful = all(hasattr(type(env), method) for method in ("state_dict", "load_state_dict"))
-    return [env] * is_stateful + [layer for part in inner for layer in _stateful_layers(part)]
+    inner = next((inside[name] for name in ("env", "venv", "_env") if inside.get(name, env) is not env), None)
+    return [env] if inner is None else [env, *layers(inner)]

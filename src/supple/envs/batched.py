@@ -1,16 +1,19 @@
 """The protocol for any batched simulator, and its adapter."""
 
-from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
 import torch
 from torch import Tensor
 
-from supple.data import Obs, Step, map_tensors, where_rows
-from supple.envs.adapter import Adapter
+from supple.data import Obs, Step
+from supple.envs.adapter import Adapter, with_final, without_final
+from supple.envs.info import as_mapping
 from supple.errors import EnvError
 from supple.spaces import Spaces
+
+BatchedStep = tuple[Any, Any, Any, Any, Any, Any]
+"""obs, reward, terminated, truncated, final_obs, info."""
 
 
 @runtime_checkable
@@ -26,11 +29,12 @@ class BatchedEnv(Protocol):
     def reset(self, seed: int) -> Any:
         """Resets every environment, and returns the observation."""
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
+    def step(self, action: Any) -> BatchedStep:
         """Returns (obs, reward, terminated, truncated, final_obs, info).
 
         Where an episode ended, `obs` is the next one's first observation, and `final_obs` holds the ended one's last;
         its other rows are ignored. With `final_obs=None`, time-outs cannot be learned from.
+        `info` is a dict of batched values, or a list with a dict for each environment.
         """
 
 
@@ -45,7 +49,6 @@ class Batched(Adapter):
             raise EnvError("A `BatchedEnv` needs `spaces = supple.Spaces(observation_space, action_space, num_envs)`.")
         super().__init__(batched if env is None else env, batched.spaces)
         self.batched = batched
-        self.device: torch.device | None = None
 
     def reset(self, seed: int) -> Obs:
         raw = self.batched.reset(seed)
@@ -60,16 +63,12 @@ class Batched(Adapter):
 
     def step(self, action: Tensor) -> Step:
         result = self.batched.step(self.actions.answer(action, True, self.device))
-        if len(result) != 6:
+        if not isinstance(result, tuple | list) or len(result) != 6:
             raise EnvError("A `BatchedEnv`'s step should return (obs, reward, terminated, truncated, final_obs, info).")
         raw, reward, terminated, truncated, final, info = result
         obs = self.groups.from_batch(raw)
         terminated = self.per_env(terminated, torch.bool, "terminated")
         truncated = self.per_env(truncated, torch.bool, "truncated")
-        if final is None:  # Nothing bootstraps from a termination, so only time-outs are lost.
-            successor, real = obs, terminated | ~truncated
-        else:
-            ended, real = terminated | truncated, torch.ones_like(terminated)
-            successor = map_tensors(lambda last, new: where_rows(ended, last, new), self.groups.from_batch(final), obs)
         reward = self.per_env(reward, torch.float32, "reward")
-        return Step(obs, successor, reward, terminated, truncated, real, len(real), info or {})
+        step = Step(obs, obs, reward, terminated, truncated, torch.ones_like(terminated), len(reward), as_mapping(info))
+        return without_final(step) if final is None else with_final(step, self.groups.from_batch(final))

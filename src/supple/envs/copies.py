@@ -21,6 +21,9 @@ class Copies(Adapter):
     """A simulator's state cannot be stored, but it can be reached again from its reset and the actions since."""
 
     def __init__(self, envs: list[gymnasium.Env]) -> None:
+        for name in ("observation_space", "action_space"):
+            if not hasattr(envs[0], name):
+                raise EnvError(f"{type(envs[0].unwrapped).__name__} has no `{name}`. Set one from `gymnasium.spaces`.")
         spaces = Spaces(envs[0].observation_space, envs[0].action_space, len(envs))
         super().__init__(envs[0] if len(envs) == 1 else envs, spaces)
         self.envs = envs

@@ -33,6 +33,10 @@ class StackedInfo(Mapping[str, Any]):
         return sum(1 for _ in self)
 
 
+def as_mapping(info: Any) -> Mapping[str, Any]:
+    return StackedInfo(info) if isinstance(info, list | tuple) else {} if info is None else info
+
+
 def look_up(info: Mapping[str, Any], key: str) -> Any:
     """The value at `key`, where a dot may reach into a nested dict; None if there is none.
 

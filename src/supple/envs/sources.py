@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from supple.config import Config
-from supple.envs.adapter import Adapter
+from supple.envs.adapter import Adapter, layers
 from supple.envs.batched import Batched, BatchedEnv
 from supple.envs.copies import Copies
+from supple.envs.simulators import Lab, ManiSkill, RslRl
+from supple.envs.stable_baselines import StableBaselines
 from supple.envs.vector import Pool, Vector
 from supple.errors import EnvError, import_extra, install_hint, suggest
+from supple.spaces import Spaces
 from supple.user_code import resolve
 
 POOL = "envpool:"
@@ -61,24 +64,54 @@ def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1
 
 
 def adapt(env: Any) -> Adapter:
-    ancestors = {ancestor.__module__.partition(".")[0] for ancestor in type(env).__mro__}
-    if "envpool" in ancestors:
-        return Pool(env)
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        return Vector(env)
-    if isinstance(env, gymnasium.Env):
-        return Copies([env])
-    if "gym" in ancestors:
+    """Other packages' environments are known by their classes' names and their attributes, so none is imported."""
+    if isinstance(getattr(env, "spaces", None), Spaces) and isinstance(env, BatchedEnv):
+        return Batched(env)
+    outer, base = _lineage(env), getattr(env, "unwrapped", env)
+    within = {name for layer in layers(env) for name in _lineage(layer)}
+    if "stable_baselines3.VecEnv" in outer:
+        if "stable_baselines3.VecNormalize" in within:
+            raise EnvError(
+                "`VecNormalize` would store stale statistics in replay, and leave them out of the policy's file. "
+                "Remove it, and set normalize_observations=True and reward_scale='auto'."
+            )
+        return Batched(StableBaselines(env), env)
+    if "gym" in outer:
         raise EnvError(
             f"{type(env).__name__} is written for the old `gym`. Derive it from `gymnasium.Env`, or wrap it: "
             "`pip install shimmy`, then `shimmy.GymV26CompatibilityV0(env=env)` (V21 where `step` gives four values)."
         )
+    if "envpool" in _lineage(base):
+        return Pool(env)
+    if "mani_skill.BaseEnv" in _lineage(base) and "mani_skill.CPUGymWrapper" not in within:
+        return Batched(ManiSkill(env), env)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return Vector(env)
+    if all(hasattr(env, name) for name in _RSL_RL) and not hasattr(type(env), "is_vector_env"):
+        limit = 1.0 if "mujoco_playground" in outer else getattr(env, "clip_actions", None)
+        return Batched(RslRl(env, limit), env)
+    if getattr(base, "is_vector_env", False) and hasattr(base, "single_observation_space"):
+        return Batched(Lab(env), env)
+    if isinstance(env, gymnasium.Env):
+        return Copies([env])
     if isinstance(env, BatchedEnv):
         return Batched(env)
     raise EnvError(
         f"A {type(env).__name__} is not an environment that supple knows. Give a Gymnasium id, a `gymnasium.Env` or "
         "`VectorEnv`, a function that makes one, or a `supple.BatchedEnv`."
+        + _PLAYGROUND_HINT
+        * ("mujoco_playground" in outer)
     )
+
+
+_RSL_RL = ("get_observations", "step", "num_envs", "num_actions")
+_PLAYGROUND_HINT = " Wrap a MuJoCo Playground environment in its `wrapper_torch.RSLRLBraxWrapper`."
+
+
+def _lineage(env: Any) -> set[str]:
+    """The packages that its class and that class's ancestors come from, and each class as `package.Name`."""
+    pairs = [(ancestor.__module__.partition(".")[0], ancestor.__name__) for ancestor in type(env).__mro__]
+    return {name for package, own in pairs for name in (package, f"{package}.{own}")}
 
 
 def _maker(env: Any, keywords: dict[str, Any]) -> Callable[[], Any]:
