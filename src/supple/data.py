@@ -97,7 +97,7 @@ def to_device(tree: Tree, device: torch.device) -> Tree:
         if tensor.device == device:
             return tensor
         if device.type == "cuda" and tensor.is_cpu:
-            return tensor.pin_memory().to(device, non_blocking=True)
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
         return tensor.to(device)
 
     return map_tensors(move, tree)

@@ -32,6 +32,7 @@ def sprint(task: Task) -> Config:
         updates_per_step=0.25,
         overlap=task.num_envs > 1,  # one environment may be a robot, whose actions should not wait
         eval_episodes=5,
+        **_intervals(task),
         learning_starts=min(4000, 1000 * task.num_envs),
         normalize_observations=True,
         reward_scale="auto",
@@ -70,8 +71,7 @@ def fast_sac(task: Task) -> Config:
         random_steps=0,
         normalize_observations=True,
         precision="auto",
-        log_every=max(100 * task.num_envs, 1000),
-        checkpoint_every=max(1000 * task.num_envs, 50_000),
+        **_intervals(task),
         actor={
             **network,
             "hidden": (512, 256, 128),
@@ -142,6 +142,11 @@ def recurrent_sac(task: Task) -> Config:
         "recurrent": {"memory": True, "length": 16, "burn_in": 16, "lr": 5e-4},
     }
     return override(base, changes)
+
+
+def _intervals(task: Task) -> dict[str, int]:
+    """With thousands of environments the usual intervals would pass at every vector step, and stall a GPU."""
+    return {"log_every": max(1000, 25 * task.num_envs), "checkpoint_every": max(50_000, 1000 * task.num_envs)}
 
 
 class Recipe(NamedTuple):

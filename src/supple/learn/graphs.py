@@ -105,7 +105,9 @@ def _compile(graph: torch.fx.GraphModule, examples: list[Tensor], package: Path)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad(), torch.random.fork_rng(()), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own, about PyTorch's own calls
         program = torch.export.export(graph, tuple(examples))
-        built = aoti_compile_and_package(program, package_path=str(Path(folder) / package.name), inductor_configs=dict(_INDUCTOR_OPTIONS))
+        built = aoti_compile_and_package(
+            program, package_path=str(Path(folder) / package.name), inductor_configs=dict(_INDUCTOR_OPTIONS)
+        )
         storage.write_atomically(package, Path(built).read_bytes())
 
 
@@ -127,10 +129,12 @@ def _captured(compiled: Callable[..., Sequence[Tensor]], state: list[Tensor], ex
                 compiled(*scratch, *buffers)
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side):
+        # A simulator's own threads may call CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
             outputs = compiled(*state, *buffers)
 
-    def run(tensors: list[Tensor]) -> Sequence[Tensor]:
+    # The graph points at the kernels and constants of `compiled`, which therefore has to live as long.
+    def run(tensors: list[Tensor], _kept_alive: object = compiled) -> Sequence[Tensor]:
         torch._foreach_copy_(buffers, tensors)
         graph.replay()
         return outputs

@@ -106,12 +106,13 @@ class AdamStepper(Stepper):
         if decay and not self.decoupled:
             gradient = gradient + decay * torch.cat([weight.reshape(-1) for weight in weights])
         # A skipped step has a zero gradient and rates of zero, so nothing moves.
-        gradient, lr = torch.where(ok, gradient, 0), lr * ok
+        gradient, lr, rate1, rate2 = torch.where(ok, gradient, 0), lr * ok, (1 - beta1) * ok, (1 - beta2) * ok
         self.step.add_(ok)
-        self.exp_avg.add_((1 - beta1) * ok * (gradient - self.exp_avg))
-        self.exp_avg_sq.add_((1 - beta2) * ok * (gradient.square() - self.exp_avg_sq))
+        # In place, because eagerly each temporary of this size costs more than the arithmetic.
+        self.exp_avg.mul_(1 - rate1).addcmul_(gradient, rate1)
+        self.exp_avg_sq.mul_(1 - rate2).addcmul_(gradient.square_(), rate2)
         first, second = self.corrections
-        direction = self.exp_avg * first / (self.exp_avg_sq.sqrt() * second + self.settings.eps)
+        direction = (self.exp_avg * first).div_(self.exp_avg_sq.sqrt().mul_(second).add_(self.settings.eps))
         self.corrections.copy_(self._next_corrections())
         for weight, change, factor in zip(weights, self.by_weight(direction).values(), self.lr_factors, strict=True):
             change = change + decay * weight if decay and self.decoupled else change

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from supple.errors import SpaceError
 
-MAX_ENTRIES = 2**26  # of one Box: a 4K colour image has 2**25
+MAX_ENTRIES = 2**26  # a 4K colour image has 2**25
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Spaces:
 
     @staticmethod
     def from_stored(stored: dict[str, Any]) -> "Spaces":
+        if _entries(stored["observation"]) + _entries(stored["action"]) > MAX_ENTRIES:
+            raise SpaceError(f"The stored spaces hold more than {MAX_ENTRIES:,} entries, which is the limit.")
         return Spaces(_from_stored(stored["observation"]), _from_stored(stored["action"]), stored["num_envs"])
 
 
@@ -71,9 +73,16 @@ def _bound_to_stored(bound: np.ndarray) -> Any:
     return [value if math.isfinite(value) else str(value) for value in bound.ravel().tolist()]
 
 
+def _entries(stored: dict[str, Any]) -> int:
+    """Counted before any array is made. An element counts once for every 8 bytes of it."""
+    parts = [part[1] if stored["type"] == "Dict" else part for part in stored.get("spaces", ())]
+    parts += [stored["item"]] if "item" in stored else []
+    elements = math.prod(max(int(size), 1) for size in stored.get("shape", ()))
+    own = elements * math.ceil(np.dtype(stored.get("dtype", "f")).itemsize / 8) + int(stored.get("n", 0))
+    return own + sum(map(_entries, parts))
+
+
 def _from_stored(stored: dict[str, Any]) -> gymnasium.Space:
-    if math.prod(stored.get("shape", ())) > MAX_ENTRIES:
-        raise SpaceError(f"A stored space has the shape {stored['shape']}, past the limit of {MAX_ENTRIES:,} entries.")
     match stored["type"]:
         case "Box":
             shape, dtype = tuple(stored["shape"]), np.dtype(stored["dtype"])
@@ -85,7 +94,7 @@ def _from_stored(stored: dict[str, Any]) -> gymnasium.Space:
         case "MultiDiscrete":
             return spaces.MultiDiscrete(stored["nvec"], start=stored["start"])
         case "MultiBinary":
-            return spaces.MultiBinary(stored["shape"])
+            return spaces.MultiBinary(stored["shape"][0] if len(stored["shape"]) == 1 else stored["shape"])
         case "Sequence":
             return spaces.Sequence(_from_stored(stored["item"]), stack=stored["stack"])
         case "Tuple":

@@ -81,9 +81,8 @@ class Episodes:
                 sums[0] += float(numbers[np.isfinite(numbers)].sum())
                 sums[1] += float(np.isfinite(numbers).sum())
         ended = np.flatnonzero(terminated | truncated).tolist()
-        episodes = [
-            Episode(i, float(self.returns[i]), int(self.lengths[i]), success_of(step.success, i)) for i in ended
-        ]
+        success = on_host(step.success) if ended else None
+        episodes = [Episode(i, float(self.returns[i]), int(self.lengths[i]), success_of(success, i)) for i in ended]
         if episodes:
             self.recent.extend((episode.episode_return, episode.length, episode.success) for episode in episodes)
             self.count += len(episodes)
@@ -143,9 +142,13 @@ def _kept(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
+def on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
 def as_numbers(value: Any, key: str) -> np.ndarray:
     try:
-        return np.asarray(value.cpu() if isinstance(value, Tensor) else value, np.float64).reshape(-1)
+        return np.asarray(on_host(value), np.float64).reshape(-1)
     except (TypeError, ValueError):
         raise SettingError(f"info[{key!r}] is not a number for each environment, so it cannot be logged.") from None
 

@@ -10,7 +10,7 @@ from supple.envs.adapter import Adapter
 from supple.envs.info import find_success
 from supple.errors import EnvError, SettingError
 from supple.policy import Policy
-from supple.train.episodes import success_of
+from supple.train.episodes import on_host, success_of
 
 LONGEST_EPISODE = 1_000_000
 
@@ -64,7 +64,7 @@ def evaluate(policy: Policy, envs: Adapter, episodes: int, seed: int, determinis
                 owed[env] -= 1
                 returns.append(float(totals[env]))
                 lengths.append(int(steps[env]))
-                successes.append(success_of(find_success(step.info), env))
+                successes.append(success_of(on_host(find_success(step.info)), env))
             totals[env] = steps[env] = 0
         if steps.max() >= LONGEST_EPISODE:
             raise EnvError(

@@ -61,7 +61,8 @@ class Trainer:
         if self.action_ahead is not None:
             action, self.action_ahead = self.action_ahead, None
             return action
-        if self.updater.is_compiled and self.device.type != "cpu" and self.explorer.actor is self.learner.actor:
+        # Acting is compiled on an accelerator, once the update has shown that compiling works there.
+        if self.device.type != "cpu" and self.explorer.actor is self.learner.actor and self.updater.is_warm(1):
             graph = Graph(self.learner.actor, _act, "act")
             self.explorer.actor = lambda *inputs: [output.clone() for output in graph(*inputs)]
         seen = {name: _tamed(obs[name]) for name in self.policy.layout}
