@@ -1,0 +1,136 @@
+"""Does each recipe and part learn? `python -m benchmarks.learning [PATTERN ...] [--seeds 1 2 3]`
+
+A case trains on one thread until an evaluation reaches `stop_at_return` or its steps run out, and its last policy
+is then scored on fresh episodes. Each result is stored as it comes. `--table` prints the stored ones.
+"""
+
+import fnmatch
+import json
+import time
+from functools import partial
+from pathlib import Path
+
+import filelock
+import gymnasium
+import tyro
+
+import supple
+from benchmarks.tasks import PUCK_MIRRORS, Cue, PixelReach, Puck, hide_velocities
+
+RESULTS = Path(__file__).parent / "results" / "learning.json"
+
+PENDULUM = {"env": "Pendulum-v1", "steps": 30_000, "stop_at_return": -180, "eval_every": 1000, "eval_episodes": 10}
+CARTPOLE = {"env": "CartPole-v1", "steps": 100_000, "stop_at_return": 500, "eval_every": 2000, "eval_episodes": 10}
+HIDDEN = PENDULUM | {"wrappers": [hide_velocities], "steps": 60_000, "eval_every": 2000}
+HIDDEN_HOPPER = {"env": "Hopper-v5", "wrappers": [hide_velocities], "steps": 10**7, "seconds": 1800}
+CUE = {"env": Cue, "steps": 30_000, "stop_at_return": 0.95, "eval_every": 2000, "eval_episodes": 50}
+EAGER = {"compile": False}
+NARROW = {"actor": {"hidden": (64, 64)}, "critic": {"hidden": (64, 64)}}
+# The published sizes take over a second an update on a core.
+SMALL_FAST_SAC = {
+    "recipe": "fast_sac",
+    "num_envs": 64,
+    "batch_size": 256,
+    "reward_scale": "auto",
+    "actor": {"hidden": (128, 64), "lr": 1e-3},
+    "critic": {"hidden": (128, 128), "lr": 1e-3},
+}
+PUCK = {"env": Puck, "eval_env": Puck, "eval_every": 0, "gamma": 0.9, "n_step": 1, "learning_starts": 120, **EAGER}
+WEATHER = PUCK | {"env": partial(Puck, weather=3.0), "steps": 1200, "updates_per_step": 0.5}
+FEW_STEPS = PUCK | {"steps": 240, "updates_per_step": 4}
+
+CASES = {
+    "hopper/sprint": {"env": "Hopper-v5", "steps": 500_000, "stop_at_return": 2500},
+    "pendulum/sprint": PENDULUM,
+    **{f"pendulum/{name}": PENDULUM | EAGER | {"recipe": name} for name in ("sac", "td3", "ddpg", "tqc")},
+    **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "eval_every": 250} for name in ("redq", "droq")},
+    "pendulum/fast_sac": PENDULUM | SMALL_FAST_SAC | EAGER | {"steps": 100_000, "eval_every": 4000},
+    "pendulum/recurrent_sac": PENDULUM | {"recipe": "recurrent_sac", "eval_every": 2000},
+    "cartpole/sprint": CARTPOLE,
+    "cartpole/sac": CARTPOLE | EAGER | {"recipe": "sac"},
+    "cheetah/fast_sac": SMALL_FAST_SAC | {"env": "envpool:HalfCheetah-v4", "steps": 10**6, "stop_at_return": 3000},
+    "weather/privileged": WEATHER,
+    "weather/plain": WEATHER | {"critic": {"observations": ["policy"]}},
+    "puck/mirrored": FEW_STEPS | {"symmetry": PUCK_MIRRORS},
+    "puck/plain": FEW_STEPS,
+    "cue/recurrent_sac": CUE | {"recipe": "recurrent_sac"},
+    "cue/sac": CUE | {"recipe": "sac"},
+    "hidden/recurrent_sac": HIDDEN | {"recipe": "recurrent_sac"},
+    "hidden/history": HIDDEN | {"history": 4},
+    "hidden/sac": HIDDEN | {"recipe": "sac", "steps": 20_000},
+    "hidden-hopper/recurrent_sac": HIDDEN_HOPPER | {"recipe": "recurrent_sac"},
+    "hidden-hopper/history": HIDDEN_HOPPER | {"history": 4},
+    "hidden-hopper/sac": HIDDEN_HOPPER | {"recipe": "sac"},
+    "pixels/sprint": {
+        "env": PixelReach,
+        "num_envs": 8,
+        "steps": 40_000,
+        "stop_at_return": -4.5,
+        "eval_every": 2000,
+        "eval_episodes": 30,
+    },
+}
+
+
+class TimeLimit(supple.Callback):
+    def __init__(self, seconds):
+        self.deadline = time.process_time() + seconds
+
+    def on_episode(self, run, event):
+        if time.process_time() > self.deadline:
+            run.stop()
+
+
+def run_case(settings, seed):
+    settings = dict(settings)
+    callbacks = [TimeLimit(settings.pop("seconds"))] if "seconds" in settings else []
+    started = time.process_time()
+    with supple.Agent(
+        settings.pop("env"), callbacks=callbacks, seed=seed, threads=1, progress=False, **settings
+    ) as agent:
+        agent.learn()
+        seconds = time.process_time() - started
+        fresh = agent.evaluate(10 if "Hopper" in str(agent.config.env) or "Cheetah" in str(agent.config.env) else 50)
+    return {
+        "steps": agent.step_count,
+        "cpu_seconds": round(seconds),
+        "stopped_at": None if agent.policy.score is None else round(agent.policy.score, 2),
+        "fresh_return": round(fresh.mean_return, 2),
+        "success_rate": fresh.success_rate,
+    }
+
+
+def store(path, name, seed, result):
+    with filelock.FileLock(path.with_suffix(".lock")):
+        results = json.loads(path.read_text()) if path.exists() else {}
+        results.setdefault(name, {})[str(seed)] = result
+        path.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
+
+
+def print_table(path, names):
+    results = json.loads(path.read_text())
+    print("| Case | Steps | Processor seconds | Return on fresh episodes |\n|---|---|---|---|")
+    for name in (name for name in names if name in results):
+        columns = ([run[key] for run in results[name].values()] for key in ("steps", "cpu_seconds", "fresh_return"))
+        cells = (
+            " / ".join(f"{value:,.{0 if abs(value) >= 30 or value == int(value) else 2}f}" for value in column)
+            for column in columns
+        )
+        print(f"| `{name}` | {' | '.join(cells)} |")
+
+
+def main(
+    patterns: tuple[str, ...] = ("*",), /, seeds: tuple[int, ...] = (1, 2, 3), table: bool = False, out: Path = RESULTS
+):
+    gymnasium.logger.min_level = gymnasium.logger.ERROR
+    names = [name for pattern in patterns for name in fnmatch.filter(CASES, pattern)]
+    for name in () if table else names:
+        for seed in seeds:
+            result = run_case(CASES[name], seed)
+            print(name, seed, result, flush=True)
+            store(out, name, seed, result)
+    print_table(out, names)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

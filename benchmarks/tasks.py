@@ -1,0 +1,102 @@
+"""Small tasks that each need one ability."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Cue(gymnasium.Env):
+    """A sign is shown once. After `delay` blank steps a flag goes up, and the reward is the action times that sign.
+
+    Remembering scores 1, and anything else 0 on average.
+    """
+
+    observation_space = spaces.Box(-1, 1, (2,), np.float32)
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, delay=10):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.t = self.np_random.choice([-1.0, 1.0]), 0
+        return np.array([self.sign, 0], np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        answered = self.t > self.delay + 1
+        obs = np.array([0, self.t == self.delay + 1], np.float32)
+        return obs, float(self.sign * action[0]) * answered, answered, False, {}
+
+
+def hide_velocities(env):
+    """Keeps only positions: Pendulum's cosine and sine, or the part of a MuJoCo observation before the velocities."""
+    kept = env.observation_space.shape[0] - (env.unwrapped.model.nv if hasattr(env.unwrapped, "model") else 1)
+    space = spaces.Box(-np.inf, np.inf, (kept,), env.observation_space.dtype)
+    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[:kept], space)
+
+
+class Puck(gymnasium.Env):
+    """A puck on ice is pushed to the origin. The reward is minus its distance, plus `weather` times a random draw.
+
+    Only the group `critic` shows the draw, which no action can change. The task is the same mirrored in x or in y.
+    """
+
+    observation_space = spaces.Dict(
+        {
+            "policy": spaces.Box(-np.inf, np.inf, (4,), np.float32),
+            "critic": spaces.Box(-np.inf, np.inf, (1,), np.float32),
+        }
+    )
+    action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def __init__(self, weather=0.0):
+        self.weather = weather
+
+    def observe(self):
+        self.draw = self.weather * self.np_random.normal()
+        state = np.concatenate([self.position, self.velocity])
+        return {"policy": state.astype(np.float32), "critic": np.array([self.draw], np.float32)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position, self.velocity, self.t = self.np_random.uniform(-1, 1, 2), np.zeros(2), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        self.velocity = 0.9 * self.velocity + 0.05 * action
+        self.position = (self.position + self.velocity).clip(-2, 2)
+        reward = self.draw - float(np.linalg.norm(self.position))
+        return self.observe(), reward, False, self.t == 40, {}
+
+
+PUCK_MIRRORS = [
+    {"observations": {"policy": {"sign": [x, y, x, y]}, "critic": {}}, "action": {"sign": [x, y]}}
+    for x, y in ((-1, 1), (1, -1), (-1, -1))
+]
+
+
+class PixelReach(gymnasium.Env):
+    """A red square moves to a green one that lies anywhere. The observation is only the 48 × 48 picture."""
+
+    observation_space = spaces.Box(0, 255, (48, 48, 3), np.uint8)
+    action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def observe(self):
+        image = np.zeros(self.observation_space.shape, np.uint8)
+        for channel, point in enumerate((self.hand, self.target)):
+            row, column = np.round(24 + 17 * point).astype(int)
+            image[row - 3 : row + 3, column - 3 : column + 3, channel] = 255
+        return image
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.hand, self.target), self.t = self.np_random.uniform(-1, 1, (2, 2)), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        self.hand = (self.hand + 0.2 * action).clip(-1, 1)
+        distance = float(np.linalg.norm(self.hand - self.target))
+        return self.observe(), -distance, False, self.t == 20, {"is_success": distance < 0.2}
