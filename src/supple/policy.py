@@ -1,5 +1,6 @@
 """What gets deployed: the actor, its normaliser and the map to the environment's actions."""
 
+import copy
 import json
 import zlib
 from collections.abc import Mapping
@@ -10,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from supple import storage
+from supple import __version__, export, storage
 from supple.config import Config
 from supple.data import Obs, Random, copy_as_tensor, to_device, where_rows
-from supple.errors import FileError, SpaceError
+from supple.errors import FileError, SettingError, SpaceError
 from supple.machine import find_device
 from supple.nets.actors import Actor
+from supple.nets.tape import Tape, has_hooks
 from supple.settings.tree import from_stored, to_stored
 from supple.spaces import ActionMap, Spaces
 
@@ -54,7 +56,13 @@ class Policy(nn.Module):
         self.device = actor.head.weight.device
         self.random = Random(config.seed, "predict", self.device)
         self._identity = zlib.crc32(json.dumps([config.seed, self.state_size, str(self.layout)]).encode())
+        # A user's module may branch on its input, which a tape cannot follow.
+        self._may_tape = self.device.type == "cpu" and config.actor.encoder is None and config.actor.network is None
+        self._tapes: dict[bool, Tape] = {}
         self.to(self.device).eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tapes": {}}  # a copy has weights of its own
 
     def forward(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For a batch of tensors: the action, in the environment's units and shape, and the next state."""
@@ -68,12 +76,25 @@ class Policy(nn.Module):
 
         `state=None` starts an episode, and so does `episode_start` for the environments where it is true.
         """
-        with torch.no_grad():
-            tensors, is_batch, device = self.groups.read(obs)
-            rows = len(tensors[self.groups[0].name])
-            noise = None if deterministic else self.random.normal(rows, self.actions.size)
-            action, values = self(to_device(tensors, self.device), self._carried(state, episode_start, rows), noise)
+        tensors, is_batch, device = self.groups.read(obs)
+        rows = len(tensors[self.groups[0].name])
+        noise = None if deterministic else self.random.normal(rows, self.actions.size)
+        action, values = self._act(tensors, self._carried(state, episode_start, rows), noise)
         return self.actions.answer(action, is_batch, device), State(values, self._identity) if self.state_size else None
+
+    def _act(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, ...]:
+        inputs = (obs if self.device.type == "cpu" else to_device(obs, self.device), state, noise)
+        if self._may_tape and state.shape[0] == 1:
+            # The tape is taken out while it plays, so that another thread records its own.
+            tape = self._tapes.pop(noise is None, None)
+            if tape is None or not tape.is_current():
+                tape = None if has_hooks(self) else Tape(self, inputs)
+            if tape is not None:
+                outputs = tape(*inputs)
+                self._tapes[noise is None] = tape
+                return outputs
+        with torch.no_grad():
+            return self(*inputs)
 
     def _carried(self, state: Any, episode_start: Any, rows: int) -> Tensor:
         if state is None:
@@ -101,6 +122,32 @@ class Policy(nn.Module):
             "score": self.score,
         }
         storage.save_file(Path(path), KIND, self.actor.state_dict(), content)
+
+    def export_onnx(self, path: str | PathLike[str], *, metadata: Mapping[str, Any] | None = None) -> float:
+        """Writes the deterministic policy as one ONNX file, once ONNX Runtime has been seen to act as `predict` does.
+
+        Returns the largest difference seen, as a share of the action's range. `metadata` goes into the file, as JSON
+        where a value is not text.
+        """
+        about = {"version": __version__, "env": self.trained_in["env"], "step": self.step_count, "score": self.score}
+        properties = _as_properties(metadata) | {"supple": json.dumps(about | {"spaces": self.spaces.to_stored()})}
+        # Tracing swaps a module's weights, and an agent may be learning with these.
+        twin = Policy(copy.deepcopy(self.actor).cpu(), self.spaces, self.config)
+        model, gap = export.checked_model(twin, twin._act, twin.actor.encoder, twin.actions, properties)
+        storage.write_atomically(Path(path), model)
+        return gap
+
+
+def _as_properties(metadata: Mapping[str, Any] | None) -> dict[str, str]:
+    if not isinstance(metadata, Mapping | None) or "supple" in (metadata or ()):
+        raise SettingError(f"`metadata` should be a dict without the key 'supple', not {metadata!r:.80}.")
+    try:
+        return {
+            str(key): value if isinstance(value, str) else json.dumps(value, default=lambda array: array.tolist())
+            for key, value in (metadata or {}).items()
+        }
+    except (AttributeError, TypeError, ValueError):
+        raise SettingError("`metadata` may hold text, numbers and arrays, alone or in lists and dicts.") from None
 
 
 def load_policy(
