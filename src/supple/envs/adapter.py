@@ -46,13 +46,28 @@ class Adapter:
         return False
 
     def per_env(self, value: Any, dtype: torch.dtype, what: str) -> Tensor:
-        tensor = copy_as_tensor(value, dtype).reshape(-1)
-        if len(tensor) != self.spaces.num_envs:
+        try:
+            tensor = copy_as_tensor(value, dtype).reshape(-1)
+        except (TypeError, ValueError):
             raise EnvError(
-                f"The environment gave {len(tensor)} values as {what}, "
-                f"but should give one for each of its {self.spaces.num_envs} environments."
-            )
+                f"The environment gave a {type(value).__name__} as {what}, but should give numbers."
+            ) from None
+        if len(tensor) != self.spaces.num_envs:
+            raise self._miscounted(len(tensor), f"values as {what}")
         return tensor if self.device is None else to_device(tensor, self.device)
+
+    def batch_of(self, raw: Any, what: str = "observations") -> Obs:
+        obs = self.groups.from_batch(raw)
+        for tensor in obs.values():
+            if len(tensor) != self.spaces.num_envs:
+                raise self._miscounted(len(tensor), what)
+        return obs
+
+    def _miscounted(self, count: int, what: str) -> EnvError:
+        return EnvError(
+            f"The environment gave {count} {what}, "
+            f"but should give one for each of its {self.spaces.num_envs} environments."
+        )
 
 
 def with_final(step: Step, final: Obs) -> Step:

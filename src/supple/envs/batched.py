@@ -66,9 +66,9 @@ class Batched(Adapter):
         if not isinstance(result, tuple | list) or len(result) != 6:
             raise EnvError("A `BatchedEnv`'s step should return (obs, reward, terminated, truncated, final_obs, info).")
         raw, reward, terminated, truncated, final, info = result
-        obs = self.groups.from_batch(raw)
+        obs = self.batch_of(raw)
         terminated = self.per_env(terminated, torch.bool, "terminated")
         truncated = self.per_env(truncated, torch.bool, "truncated")
         reward = self.per_env(reward, torch.float32, "reward")
         step = Step(obs, obs, reward, terminated, truncated, torch.ones_like(terminated), len(reward), as_mapping(info))
-        return without_final(step) if final is None else with_final(step, self.groups.from_batch(final))
+        return without_final(step) if final is None else with_final(step, self.batch_of(final, "final observations"))

@@ -1,5 +1,6 @@
 """One or more `gymnasium.Env`s, stepped in turn and reset in the same step."""
 
+from copy import deepcopy
 from typing import Any
 
 import gymnasium
@@ -41,7 +42,7 @@ class Copies(Adapter):
         env = self.envs[index]
         if self.keeps_records:
             random = None if seed is not None else env.unwrapped.np_random.bit_generator.state
-            self.records[index] = {"seed": seed, "random": random, "actions": []}
+            self.records[index] = {"seed": seed, "random": random, "own": deepcopy(own_state(env)), "actions": []}
         result = env.reset() if seed is None else env.reset(seed=seed)
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict):
             raise EnvError("The environment's `reset` should return (obs, info), as Gymnasium's API asks.")
@@ -95,10 +96,11 @@ class Copies(Adapter):
 
     def _load_own(self, state: dict[str, Any]) -> None:
         for env, own in zip(self.envs, state.get("copies", ()), strict=False):
-            load_own_state(env, own)
+            load_own_state(env, deepcopy(own))  # the environment may keep it, and change it
 
     def _repeat(self, index: int, record: dict[str, Any]) -> Any:
         env = self.envs[index]
+        load_own_state(env, deepcopy(record.get("own", [])))  # a curriculum may advance in `reset`
         if record["random"] is not None:
             env.unwrapped.np_random.bit_generator.state = record["random"]
         obs = self._reset(index, record["seed"])

@@ -1,7 +1,9 @@
 """From what the user calls an environment to an adapter, making no more copies than were asked for."""
 
+import inspect
 from collections.abc import Callable
-from functools import reduce
+from contextlib import ExitStack
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -15,7 +17,7 @@ from supple.envs.stable_baselines import StableBaselines
 from supple.envs.vector import Pool, Vector
 from supple.errors import EnvError, import_extra, install_hint, suggest
 from supple.spaces import Spaces
-from supple.user_code import resolve
+from supple.user_code import import_path, resolve
 
 POOL = "envpool:"
 
@@ -42,25 +44,30 @@ def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1
         if wrappers:
             raise EnvError("`wrappers` cannot wrap an EnvPool id. Use the Gymnasium id, or leave them out.")
         make_pool = _pool_maker(env.removeprefix(POOL), config, count or shipped_count)
-        adapter: Adapter = Pool(make_pool(0), make_pool)
-        is_shipped = True
+        opened = Opened(Pool(make_pool(0), make_pool), True)
     else:
-        make = _maker(env, config.env_kwargs)
-        first = make()
-        is_shipped = (
-            isinstance(env, str) and str(first.spec and first.spec.entry_point).startswith("gymnasium.envs.")
-            if isinstance(first, gymnasium.Env)
-            else False
-        )
-        adapter = adapt(wrap(first))
-        more = (count or (shipped_count if is_shipped else 1)) - 1
-        if more and isinstance(adapter, Copies):
-            others = [make() for _ in range(more)]
-            if any(other is first for other in others):
-                raise EnvError("The environment's factory returns the same object each time. Set num_envs=1.")
-            adapter = Copies([*adapter.envs, *map(wrap, others)])
-    adapter.owned = True
-    return Opened(adapter, is_shipped)
+        with ExitStack() as undo:
+            make = _maker(env, config.env_kwargs)
+            first = _closing(make(), undo)
+            spec = first.spec if isinstance(env, str) and isinstance(first, gymnasium.Env) else None
+            is_shipped = str(spec and spec.entry_point).startswith("gymnasium.envs.")
+            adapter = adapt(wrap(first))
+            more = (count or (shipped_count if is_shipped else 1)) - 1
+            if more and isinstance(adapter, Copies):
+                others = [_closing(make(), undo) for _ in range(more)]
+                if any(other is first for other in others):
+                    raise EnvError("The environment's factory returns the same object each time. Set num_envs=1.")
+                adapter = Copies([*adapter.envs, *map(wrap, others)])
+            opened = Opened(adapter, is_shipped)
+            undo.pop_all()
+    opened.adapter.owned = True
+    return opened
+
+
+def _closing(env: Any, stack: ExitStack) -> Any:
+    if hasattr(env, "close"):
+        stack.callback(env.close)
+    return env
 
 
 def adapt(env: Any) -> Adapter:
@@ -97,7 +104,7 @@ def adapt(env: Any) -> Adapter:
     if isinstance(env, BatchedEnv):
         return Batched(env)
     raise EnvError(
-        f"A {type(env).__name__} is not an environment that supple knows. Give a Gymnasium id, a `gymnasium.Env` or "
+        f"This {type(env).__name__} is not an environment that supple knows. Give a Gymnasium id, a `gymnasium.Env` or "
         "`VectorEnv`, a function that makes one, or a `supple.BatchedEnv`."
         + _PLAYGROUND_HINT
         * ("mujoco_playground" in outer)
@@ -116,7 +123,13 @@ def _lineage(env: Any) -> set[str]:
 
 def _maker(env: Any, keywords: dict[str, Any]) -> Callable[[], Any]:
     if not isinstance(env, str):
-        return lambda: env(**keywords)
+        try:
+            inspect.signature(env, follow_wrapped=False).bind(**keywords)
+        except TypeError as error:
+            raise EnvError(f"{import_path(env)} cannot be called with these `env_kwargs`: {error}") from None
+        except ValueError:  # compiled code may have no signature
+            pass
+        return partial(env, **keywords)
     module, _, name = env.rpartition(":")
     if module:  # `module:Id` registers an id; `module:name` is a class or function
         resolve(f"{module}:__name__", "env")

@@ -36,7 +36,7 @@ class Vector(Adapter):
 
     def step(self, action: Tensor) -> Step:
         raw, reward, terminated, truncated, info = self.env.step(self.actions.answer(action, True, self.device))
-        obs, info = self.groups.from_batch(raw), as_mapping(info)
+        obs, info = self.batch_of(raw), as_mapping(info)
         reward = self.per_env(reward, torch.float32, "reward")
         terminated = self.per_env(terminated, torch.bool, "terminated")
         truncated = self.per_env(truncated, torch.bool, "truncated")
@@ -51,14 +51,14 @@ class Vector(Adapter):
             return self._with_final(step, key) if key else without_final(step)
         if self.ended.any():
             first = self.env.reset(options={"reset_mask": self.ended.cpu().numpy()})[0]
-            return step._replace(obs=self.groups.from_batch(first))
+            return step._replace(obs=self.batch_of(first))
         return step
 
     def _with_final(self, step: Step, key: str) -> Step:
         info, obs = step.info, step.obs
         final = [own.get(key) for own in info.infos] if isinstance(info, StackedInfo) else info[key]
         if not isinstance(final, list) and getattr(final, "dtype", None) != np.dtype(object):  # a whole batch
-            return with_final(step, self.groups.from_batch(final))
+            return with_final(step, self.batch_of(final, "final observations"))
         rows = self.ended.nonzero()[:, 0]
         if not len(rows):
             return step
