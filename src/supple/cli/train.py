@@ -40,7 +40,9 @@ def run(arguments: list[str]) -> None:
     Config(**settings)  # A mistake shows before PyTorch is imported.
     if options.resume and options.run_dir is None:
         raise SettingError("--resume needs --run-dir, to know which run to go on with.")
-    run_dir = options.run_dir or _new_folder(f"{options.env or settings.get('env')}")
+    env = settings.pop("env", None)
+    env = options.env or env
+    run_dir = options.run_dir or _new_folder(str(env))
 
     from supple.agent import Agent
     from supple.runs.folder import checkpoints_at
@@ -48,7 +50,7 @@ def run(arguments: list[str]) -> None:
     # A run that goes on keeps its own total.
     defaults = {} if options.resume and checkpoints_at(run_dir).manifests() else {"steps": STEPS}
     settings |= {name: value for name, value in (defaults | {"progress": True}).items() if settings.get(name) is None}
-    agent = Agent(options.env, run_dir=run_dir, resume=options.resume, **settings)
+    agent = Agent(env, run_dir=run_dir, resume=options.resume, **settings)
     learn_and_report(agent, run_dir, options.json)
 
 

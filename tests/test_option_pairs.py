@@ -1,0 +1,173 @@
+"""Any two options work together or are refused by the table. Working means: train, save, load, go on bit for bit."""
+
+import itertools
+import random
+from functools import reduce
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import supple
+from supple.recipes import RECIPES, Task
+from supple.settings.refusals import REFUSALS, Facts
+from supple.settings.tree import as_tree, merge
+from tests.support.agents import TINY, same_weights
+from tests.support.envs import Sampled
+from tests.train.test_user_code import Network
+
+VECTOR = spaces.Box(-1, 1, (3,), np.float32)
+
+
+BASES = {name: as_tree(recipe.build(Task(2, False, False, 0.0))) for name, recipe in RECIPES.items()}
+BASES = {name: merge(base, {"temperature.entropy_ratio": None}) for name, base in BASES.items()}
+
+
+def identity(obs, action):
+    return obs, action
+
+
+def penalty(learner, batch, terms):
+    return terms["q"].square().mean()
+
+
+class Encoder(Network):
+    def __init__(self, space):
+        super().__init__(3)
+
+    def forward(self, obs):
+        return super().forward(obs["state"] if isinstance(obs, dict) else obs)
+
+
+def seeing(**more):
+    return {"env_kwargs": {"observation_space": spaces.Dict({"state": VECTOR, **more})}}
+
+
+SMALL = {"images": {"channels": [2], "features": 3}, "recurrent": {"size": 3, "length": 2, "burn_in": 1}}
+OPTIONS = {
+    "recipe": {name: {"recipe": name} for name in RECIPES},
+    "observation": {
+        "vector": {},
+        "privileged": seeing(critic=VECTOR),
+        "image": seeing(view=spaces.Box(0, 255, (6, 6, 3), np.uint8)),
+        "list": seeing(cars=spaces.Sequence(VECTOR)),
+    },
+    "action": {
+        "box": {},
+        "discrete": {"env_kwargs": {"action_space": spaces.Discrete(3)}},
+        "unsquashed": {"actor.squash": False},
+    },
+    "time": {
+        "none": {},
+        "history": {"history": 2},
+        "read": {"history": 2, "recurrent.read_history": True},
+        "memory": {"recurrent.memory": True},
+        "lstm": {"recurrent.memory": True, "recurrent.cell": "lstm"},
+    },
+    "head": {
+        "own": {},
+        **{head: {"critic": {"head": head, "atoms": 5}} for head in ("categorical", "quantile")},
+        "huber": {"critic.loss": "huber"},
+    },
+    "rule": {
+        "recipes": {},
+        **{rule: {"critic.target_rule": rule} for rule in ("own", "mean", "subset")},
+        "one": {"critic.count": 1},
+    },
+    "returns": {
+        "one": {},
+        "n-step": {"n_step": 3, "reward_scale": "auto"},
+        "heads": {"critic.discount_heads": 2, "n_step": 2},
+    },
+    "optimiser": {
+        "adam": {},
+        "rmsprop": {"actor.optimizer": "RMSprop", "critic.optimizer": "RMSprop", "critic.max_grad_norm": 1},
+        "schedule": {"actor.schedule": "cosine", "critic.schedule": "linear", "steps": 40, "actor.target": True},
+    },
+    "noise": {
+        "own": {},
+        "mix": {"exploration.noise": [{"kind": "ou"}, {"kind": "none"}]},
+        "parameter": {"exploration.noise": {"kind": "parameter"}},
+    },
+    "code": {
+        "none": {},
+        "modules": {"actor.encoder": Encoder, "critic.encoder": Encoder, "critic.network": Network},
+        "mirror": {"symmetry": [identity], "critic.extra_loss": penalty},
+    },
+    "updates": {
+        "both": {},
+        "actor": {"critic.learn": False},
+        "critic": {"actor.learn": False},
+        "overlap": {"overlap": True},
+    },
+    "precision": {"float32": {}, "bf16": {"precision": "bf16"}, "normalised": {"normalize_observations": True}},
+}
+
+
+def settings_of(row):
+    base = merge(TINY, SMALL | {"num_envs": 2, "batch_size": 8, "learning_starts": 10, "resume_episodes": True})
+    return reduce(merge, (OPTIONS[option][choice] for option, choice in row), base)
+
+
+def is_refused(row):
+    settings = settings_of(row)
+    config = supple.Config(**merge(BASES[settings.get("recipe", "sac")], settings))
+    has = settings.get("env_kwargs", {})
+    facts = Facts("action_space" in has, "cars" in has.get("observation_space", spaces.Dict()).spaces, 2)
+    config = config.model_copy(
+        update={"schedule_steps": config.steps, "critic": config.critic.model_copy(update={"atoms": 5})}
+    )
+    return any(applies(config, facts) for applies, _ in REFUSALS)
+
+
+def covering_rows():
+    """Rows that the table accepts and that hold every pair between them, and the pairs that no such row can hold."""
+    choices = [(option, choice) for option in OPTIONS for choice in OPTIONS[option]]
+    uncovered = [pair for pair in itertools.combinations(choices, 2) if pair[0][0] != pair[1][0]]
+    refused = [pair for pair in uncovered if is_refused(pair)]
+    uncovered, rows, rng = dict.fromkeys(pair for pair in uncovered if pair not in refused), [], random.Random(0)
+    while uncovered:
+        row = list(next(iter(uncovered)))
+        for option in rng.sample(list(OPTIONS), len(OPTIONS)):
+            if option not in dict(row):
+                candidates = [(option, choice) for choice in OPTIONS[option]]
+                candidates.sort(key=lambda new: -sum((new, old) in uncovered or (old, new) in uncovered for old in row))
+                row.append(next(new for new in candidates if not is_refused(sorted([*row, new], key=choices.index))))
+        rows.append(sorted(row, key=choices.index))
+        for pair in itertools.combinations(rows[-1], 2):
+            uncovered.pop(pair, None)
+    return rows, refused
+
+
+ROWS, REFUSED_PAIRS = covering_rows()
+
+
+def name(row):
+    return "-".join(choice for _, choice in row)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=name)
+def test_options_train_save_load_and_resume_together(row, tmp_path):
+    settings = settings_of(row)
+    agent = supple.Agent(Sampled, **settings).learn(16)
+    assert agent.metrics["train/skipped_updates"] == [0]
+    agent.save(tmp_path / "checkpoint")
+    agent.policy.save(tmp_path / "policy")
+    obs = Sampled(**settings.get("env_kwargs", {})).reset(seed=0)[0]
+    action = supple.load_policy(tmp_path / "policy", trust_code=True).predict(obs)[0]
+    np.testing.assert_array_equal(action, agent.predict(obs)[0])
+    assert np.isfinite(agent.value(obs, action)).all()
+    loaded = supple.Agent.load(tmp_path / "checkpoint", trust_code=True, env_kwargs=settings.get("env_kwargs", {}))
+    assert same_weights(agent.learn(6), loaded.learn(6))
+
+
+@pytest.mark.parametrize("pair", REFUSED_PAIRS, ids=name)
+def test_the_other_pairs_are_refused_at_construction_by_the_table(pair):
+    with pytest.raises(supple.SuppleError) as refusal:
+        supple.Agent(Sampled, **{"recipe": "sac"} | settings_of(pair))
+    assert set(str(refusal.value).splitlines()) <= {reason for _, reason in REFUSALS}
+
+
+def test_a_second_direction_with_memory_is_refused():
+    with pytest.raises(supple.SuppleError, match="cannot read a second direction"):
+        supple.Agent(Sampled, "recurrent_sac", recurrent={"bidirectional": True})

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import supple
+from tests.support.agents import tiny, trainer_of
+
+BOX = spaces.Box(-1, 1, (2,), np.float32)
+
+
+def explore(envs, steps, recipe="ddpg", **settings):
+    """[step, env, action] at one observation, less the policy's own action there."""
+    agent = tiny(supple.Spaces(BOX, BOX, envs), recipe, **{"random_steps": 0, "replay.capacity": 10_000} | settings)
+    obs = np.random.default_rng(0).normal(size=(envs, 2))
+    return agent, np.array([agent.act(obs) for _ in range(steps)]) - agent.predict(obs)[0]
+
+
+def correlation(noise):
+    return np.corrcoef(noise[:-1].ravel(), noise[1:].ravel())[0, 1]
+
+
+def test_gaussian_noise_has_its_sigma_and_no_memory():
+    _, noise = explore(500, 6, exploration={"noise": {"kind": "gaussian", "sigma": 0.05}})
+    assert (noise.std(), correlation(noise)) == (pytest.approx(0.05, rel=0.05), pytest.approx(0, abs=0.05))
+
+
+def test_ornstein_uhlenbeck_noise_decays_and_restarts_with_the_episode():
+    agent, noise = explore(500, 30, exploration={"noise": {"kind": "ou", "sigma": 0.2, "theta": 20}})
+    assert noise[0].std() == pytest.approx(0.2 * 0.01**0.5, rel=0.1)
+    assert correlation(noise[15:]) == pytest.approx(1 - 20 * 0.01, abs=0.03)
+    agent.act(np.zeros((500, 2)), episode_start=True)
+    assert trainer_of(agent).explorer.added.std() == pytest.approx(0.02, rel=0.1)
+
+
+def test_a_mix_gives_each_environment_one_kind_by_weight_for_an_episode():
+    _, noise = explore(2000, 3, exploration={"noise": [{"kind": "none", "weight": 3}, {"kind": "gaussian"}]})
+    quiet = (noise == 0).all(-1)
+    assert quiet.mean() == pytest.approx(0.75, abs=0.04)
+    assert (quiet == quiet[0]).all()
+
+
+def test_parameter_noise_holds_for_an_episode_at_its_distance_and_spares_the_norms():
+    agent, noise = explore(6, 2, actor={"norm": "layer"}, exploration={"noise": {"kind": "parameter", "sigma": 0.1}})
+    np.testing.assert_array_equal(noise[0], noise[1])
+    parameter_noise, obs = trainer_of(agent).explorer.parameter_noise, np.random.default_rng(0).normal(size=(6, 2))
+    first, inputs = dict(parameter_noise.offsets), ({"obs": torch.tensor(obs).float()}, torch.zeros(6, 0))
+    for offsets in first.values():
+        assert not any("norms" in name for name in offsets)
+        changed = {name: weight + offsets.get(name, 0) for name, weight in agent.learner.actor.named_parameters()}
+        moved = torch.func.functional_call(agent.learner.actor, changed, inputs)[0] - agent.learner.actor(*inputs)[0]
+        assert moved.norm(dim=1).mean().item() == pytest.approx(0.1, rel=0.03)
+    agent.act(obs, episode_start=[True] + [False] * 5)
+    assert [parameter_noise.offsets[env] is first[env] for env in range(6)] == [False] + [True] * 5
+
+
+def test_held_noise_lasts_k_steps_with_odds_of_one_over_k_squared():
+    _, noise = explore(3000, 4, "sac", exploration={"hold": 3})
+    steps_held = np.cumprod((noise == noise[0]).all(-1), 0).sum(0)
+    np.testing.assert_allclose(np.bincount(steps_held) / 3000, np.array([0, 36, 9, 4]) / 49, atol=0.025)
+
+
+@pytest.mark.parametrize(("warmup_std", "std"), [(None, 3**-0.5), (0.1, 0.1)])
+def test_warm_up_actions_are_uniform_or_a_squashed_gaussian(warmup_std, std):
+    _, actions = explore(2000, 1, random_steps=10, actor={"zero_head": True}, exploration={"warmup_std": warmup_std})
+    assert actions.std() == pytest.approx(std, rel=0.05)
+
+
+def test_predict_is_deterministic_unless_asked_and_act_explores():
+    agent, obs = tiny(supple.Spaces(BOX, BOX), random_steps=0), np.zeros(2)
+    np.testing.assert_array_equal(agent.predict(obs)[0], agent.predict(obs)[0])
+    assert (agent.predict(obs, deterministic=False)[0] != agent.predict(obs, deterministic=False)[0]).all()
+    assert (agent.act(obs) != agent.act(obs)).all()
