@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import TQC
-from stable_baselines3 import PPO, SAC, TD3
+from stable_baselines3 import PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -131,6 +131,13 @@ def test_what_cannot_carry_over_is_named_unless_replaced(settings, message, cure
     with pytest.warns(supple.SuppleWarning, match=message):
         assert supple.import_checkpoint(path).config.critic.lr == 3e-4
     supple.import_checkpoint(path, **cure)
+
+
+def test_lost_hindsight_is_named(tmp_path):
+    goals = spaces.Dict({name: box(2) for name in ("observation", "achieved_goal", "desired_goal")})
+    _, path = trained(tmp_path, Sampled(goals), 0, replay_buffer_class=HerReplayBuffer)
+    with pytest.warns(supple.SuppleWarning, match="hindsight"):
+        supple.import_checkpoint(path, Sampled(goals))
 
 
 def test_no_pickle_in_the_zip_is_needed(tmp_path):

@@ -129,7 +129,7 @@ def _statistics(net: Net, inputs: Inputs) -> Tensors:
         return {}
     # Where only the other network normalises, this one gets (x − 0) / (0.99 + 0.01), from a count too large to move.
     whole = net.statistics or Statistics(torch.zeros(net.inputs), torch.full((net.inputs,), 0.99), torch.tensor(2**60))
-    tensors, start = {}, 0
+    tensors, start = Tensors(), 0
     for index, group in enumerate(inputs.groups):
         part = slice(start, start := start + flat_size(group))
         values = {"mean": whole.mean[part], "var": whole.std[part].square(), "count": whole.count}

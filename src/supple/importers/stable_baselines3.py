@@ -159,7 +159,7 @@ def _losses(data: Mapping[str, Any]) -> dict[str, str]:
     if data.get("action_noise"):
         losses["exploration.noise"] = "The model's `action_noise` is not imported. Set `exploration.noise`."
     if ".her." in str((data.get("replay_buffer_class") or {}).get("__module__")):
-        losses["replay"] = "The model was trained with hindsight replay, and training goes on without it."
+        losses["replay.hindsight"] = "The model was trained with hindsight replay, and training goes on without it."
     return losses
 
 
