@@ -15,10 +15,11 @@ from supple.data import Obs, Step, copy_as_tensor, derive_seed, to_device
 from supple.errors import FileError, SettingError, SpaceError, SuppleError
 from supple.learn.learner import Learner
 from supple.machine import using_threads
-from supple.policy import LATEST, Policy, read_flags
+from supple.policy import Policy, read_flags
 from supple.runs.checkpoints import Checkpoints
-from supple.runs.folder import CONFIG, RunFolder, checkpoints_at, locked
+from supple.runs.folder import RunFolder, checkpoints_at, is_of_a_run, locked
 from supple.runs.metrics import MetricFiles
+from supple.runs.names import CONFIG
 from supple.settings.tree import Tree, merge
 from supple.settings.yaml_file import dump_settings
 from supple.spaces import Groups, Spaces
@@ -54,12 +55,11 @@ class Agent:
         folder = None if run_dir is None else RunFolder(Path(run_dir))
         if resume and folder is None:
             raise SettingError("`resume` needs a `run_dir` to resume from.")
-        source = folder.checkpoints if folder and resume and folder.checkpoints.manifests() else None
+        if folder and not resume:
+            folder.refuse_if_used()
+        source = folder.checkpoints if folder and folder.checkpoints.manifests() else None
         if folder and source is None:
-            if not resume:
-                folder.refuse_if_used()
-            elif (folder.path / LATEST).exists() or Checkpoints(folder.path).manifests():
-                raise FileError(f"{folder.path} holds weights but no run to resume. Choose another folder.")
+            folder.refuse_if_not_resumable()
         self._open(env, asked, eval_env, folder, Callbacks(callbacks), source, trust_code=False)
 
     @classmethod
@@ -114,18 +114,19 @@ class Agent:
                 else new_setup(env, asked, eval_env, fit)
             )
             undo.callback(setup.close)
-            self._loop = loop = Loop(setup, callbacks, folder)
+            with snapshots.within_its_size(checkpoint, setup.config):
+                self._loop = loop = Loop(setup, callbacks, folder)
             if source and checkpoint:
-                if snapshots.restore(loop, checkpoint):
-                    source.adopt(checkpoint)
+                snapshots.restore(loop, source, checkpoint)
             elif fill is not None:  # another library's weights
                 fill(loop.trainer.learner)
             elif loop.config.init_from:
                 snapshots.start_from(loop.trainer.learner, Path(loop.config.init_from))
             if folder is not None:
                 folder.claim()
-                if source is not folder.checkpoints:
-                    loop.journal.best = None  # this folder has no best policy yet
+                if source is not folder.checkpoints and folder.checkpoints.manifests():
+                    folder.refuse_if_used()  # by a run that came and went while the environments were opened
+                loop.journal.best = folder.best_score() if source is folder.checkpoints else None
                 storage.write_atomically(folder.path / CONFIG, dump_settings(loop.config, setup.machine.to_stored()))
                 loop.journal.history.files = MetricFiles(folder.path, loop.journal.history)
                 weakref.finalize(self, folder.release)
@@ -157,13 +158,16 @@ class Agent:
         return self._loop.trainer.learner
 
     def learn(self, steps: int | None = None) -> Self:
-        """Takes that many more steps; without `steps`, runs to the `steps` setting."""
+        """Takes that many more steps; without `steps`, runs to the `steps` setting, or to `stop_at_return`."""
         self._refuse_if_closed()
         if steps is None and self.config.steps is None:
             raise SettingError("`learn` needs a number of steps: pass one, or set `steps`.")
         more = Config(steps=steps).steps
         goal = self.config.steps if more is None else self.step_count - self._loop.surplus + more
         assert goal is not None
+        score, enough = self.policy.score, self.config.stop_at_return
+        if more is None and score is not None and enough is not None and score >= enough:
+            goal = min(goal, self.step_count)  # so that a requeued job does not take up a finished run
         with self._threads():
             self._loop.learn(goal)
         return self
@@ -248,8 +252,8 @@ class Agent:
         target, folder = Path(path).resolve(), self._loop.folder
         if folder and not self._is_closed and target in (folder.path.resolve(), folder.checkpoints.folder.resolve()):
             return self._loop.save(replay=replay, optimizers=optimizers)
-        if checkpoints_at(target).folder != target or checkpoints_at(target.parent).folder == target:
-            raise FileError(f"{target} belongs to another run. Choose another folder.")
+        if is_of_a_run(target):
+            raise FileError(f"{target} belongs to a run that this agent does not hold. Choose another folder.")
         with locked(target):
             self._loop.save(self._saves.setdefault(target, Checkpoints(target)), replay=replay, optimizers=optimizers)
 

@@ -7,7 +7,7 @@ import os
 import secrets
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def write_atomically(path: Path, content: bytes, *, sync_folder: bool = True) ->
                 os.fsync(file.fileno())
             partial.replace(path)
         except BaseException:
-            if partial.exists():
+            with suppress(OSError):
                 partial.unlink()
             raise
         if sync_folder:
@@ -66,11 +66,11 @@ def reading(path: Path) -> Iterator[None]:
     """Whatever goes wrong while a file's content is interpreted, the cause is the file."""
     try:
         yield
-    except SuppleError:
+    except (SuppleError, Warning, MemoryError, torch.OutOfMemoryError):
         raise
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+    except Exception as error:
         raise FileError(f"{path} is damaged, or not a file of supple's ({error!r:.200}). Use another copy.") from error
 
 
@@ -86,7 +86,7 @@ def seal(kind: str, content: Any) -> str:
 def unseal(kind: str, text: str | bytes, path: Path) -> Any:
     document = json.loads(text)
     if document["kind"] != kind:
-        raise FileError(f"{path} holds a {document['kind']!r}, not a {kind!r}.")
+        raise FileError(f"{path} holds a {document['kind']!r:.80}, not a {kind!r}.")
     if document["format"] > FORMAT:
         raise NewerFormatError(
             f"{path} has format version {document['format']}, and this supple reads up to {FORMAT}. Upgrade supple."
@@ -101,7 +101,7 @@ class NewerFormatError(FileError):
 
 
 def _json_checksum(content: Any) -> str:
-    return checksum(json.dumps(content, allow_nan=False).encode())
+    return checksum(json.dumps(content).encode())
 
 
 def tensors_to_bytes(tensors: Mapping[str, Tensor], header: str | None = None) -> bytes:
@@ -129,7 +129,7 @@ def _tensors_checksum(tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return digest.hexdigest()
 
 
@@ -139,7 +139,7 @@ def pack(value: Any, tensors: dict[str, Tensor], name: str = "") -> Any:
         while name in tensors:
             name += "'"
         tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-        return {"$tensor" if isinstance(value, Tensor) else "$array" if value.ndim else "$scalar": name}
+        return {"$tensor" if isinstance(value, Tensor) else "$scalar" if np.isscalar(value) else "$array": name}
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
     if isinstance(value, str | int | float | None):

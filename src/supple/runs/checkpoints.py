@@ -3,6 +3,7 @@
 Renaming the manifest into place is the commit. Nothing older is deleted before that is on disk.
 """
 
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +20,8 @@ from supple.errors import FileError, warn
 
 KIND = "supple checkpoint"
 MAX_MANIFEST_BYTES = 64 * 2**20
-MAX_FILES = 500_000  # 2 TB of replay
+MAX_FILES = 250_000  # 1 TB of replay
+MAX_FILE_BYTES = 16 * 2**30
 _MANIFEST = re.compile(r"(\d{6,12})-manifest\.json")
 _DATA = re.compile(r"(\d{6,12})-(?:weights|optimizers|state|replay-\d+)\.safetensors")
 
@@ -37,7 +39,7 @@ class Checkpoint:
 
     def read_chunks(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
         for entry in self.chunks:
-            yield entry["start"], safetensors.torch.load(_read_checked(self.path.parent, entry))
+            yield entry["start"], _read_tensors(self.path.parent, entry)
 
 
 class Checkpoints:
@@ -56,52 +58,61 @@ class Checkpoints:
         number = 1 + max((number for number, _ in self._numbered(_MANIFEST) + self._numbered(_DATA)), default=0)
         prefix = f"{number:06d}-"
         manifest = self.folder / f"{prefix}manifest.json"
+        previous = self._previous()
+        # Another agent may have saved here meanwhile, so a chunk is shared only if the folder still vouches for it.
+        present = {(entry["file"], entry["sha256"]) for _, entries in previous for entry in entries}
+        shared = {start: e for start, e in self.stored_chunks.items() if (e["file"], e["sha256"]) in present}
         try:
-            entries = {}
-            for name, part in parts.items():
-                tensors: dict[str, Tensor] = {}
-                tree = storage.pack(part, tensors)
-                entries[name] = self._write(prefix + name, tensors) | {"tree": tree}
-            stored = {chunk.start: self._write_chunk(prefix, chunk) for chunk in chunks}
+            entries = {name: self._write_part(prefix + name, part) for name, part in parts.items()}
+            stored = {chunk.start: self._write_chunk(prefix, chunk, shared.get(chunk.start)) for chunk in chunks}
+            content = {**header, "parts": entries, "chunks": list(stored.values())}
+            text = storage.seal(KIND, content).encode()
+            _check_limits(manifest, len(text), _entries(content))  # what could not be read again is no checkpoint
             with storage.writing(self.folder):
                 storage.sync(self.folder)
-            content = {**header, "parts": entries, "chunks": list(stored.values())}
-            storage.write_atomically(manifest, storage.seal(KIND, content).encode())
+            storage.write_atomically(manifest, text)
         except BaseException:
             if not manifest.exists():
                 _delete(self.folder.glob(f"{prefix}*.safetensors"))
             raise
         self.stored_chunks = stored
-        self._prune()
+        self._prune([(manifest, _entries(content)), *previous])
 
-    def _write_chunk(self, prefix: str, chunk: Chunk) -> Entry:
-        known = self.stored_chunks.get(chunk.start)
-        if known is not None and known["version"] == chunk.version and (self.folder / known["file"]).exists():
-            return known
-        return self._write(f"{prefix}replay-{chunk.start}", chunk.tensors) | {
-            "start": chunk.start,
-            "version": chunk.version,
-        }
+    def _previous(self) -> list[tuple[Path, list[Entry]]]:
+        """The newest checkpoint that is not known to be damaged, if there is one."""
+        for manifest in self.manifests():
+            if manifest not in self.damaged:
+                with suppress(FileError):
+                    return [(manifest, _entries(_read_manifest(manifest)))]
+        return []
+
+    def _write_part(self, stem: str, part: Any) -> Entry:
+        tensors: dict[str, Tensor] = {}
+        tree = storage.pack(part, tensors)
+        return self._write(stem, tensors) | {"tree": tree}
+
+    def _write_chunk(self, prefix: str, chunk: Chunk, known: Entry | None) -> Entry:
+        place = {"start": chunk.start, "steps": len(next(iter(chunk.tensors.values()))), "version": chunk.version}
+        if known is not None and place.items() <= known.items():
+            with suppress(FileError):
+                _checked_path(self.folder, known)
+                return known
+        return self._write(f"{prefix}replay-{chunk.start}", chunk.tensors) | place
 
     def _write(self, stem: str, tensors: Mapping[str, Tensor]) -> Entry:
         content, name = storage.tensors_to_bytes(tensors), f"{stem}.safetensors"
         storage.write_atomically(self.folder / name, content, sync_folder=False)
         return {"file": name, "size": len(content), "sha256": storage.checksum(content)}
 
-    def _prune(self) -> None:
-        """Keeps the two newest that are sound, and deletes only files that a checkpoint would have written."""
-        kept, used = list[Path](), set[str]()
-        for manifest in self.manifests():
-            if len(kept) < 2 and manifest not in self.damaged:
-                with suppress(FileError):
-                    used |= {entry["file"] for entry in _entries(_read_manifest(manifest))}
-                    kept.append(manifest)
-        _delete(manifest for manifest in self.manifests() if manifest not in kept)
+    def _prune(self, kept: list[tuple[Path, list[Entry]]]) -> None:
+        """Deletes only files that a checkpoint would have written."""
+        used = {entry["file"] for _, entries in kept for entry in entries}
+        _delete(manifest for manifest in self.manifests() if manifest not in dict(kept))
         _delete(path for _, path in self._numbered(_DATA) if path.name not in used)
         _delete(self.folder.glob(f".[0-9]*{storage.PARTIAL}"))
 
-    def load(self) -> Checkpoint:
-        """The newest that is whole."""
+    def load(self, *, only_weights: bool = False) -> Checkpoint:
+        """The newest that is whole, or with `only_weights` the newest whose weights are."""
         manifests, faults = self.manifests(), []
         if not manifests:
             raise FileError(
@@ -110,7 +121,7 @@ class Checkpoints:
             )
         for manifest in manifests:
             try:
-                checkpoint = _read_checkpoint(manifest)
+                checkpoint = _read_checkpoint(manifest, only_weights)
             except storage.NewerFormatError:
                 raise
             except FileError as error:
@@ -121,8 +132,10 @@ class Checkpoints:
                 warn(f"{faults[0]} Falling back to the older checkpoint {manifest.name}.")
             return checkpoint
         if self.manifests() != manifests:  # a live run has pruned them meanwhile
-            return self.load()
-        raise FileError(f"No checkpoint in {self.folder} is whole. {' '.join(dict.fromkeys(faults))}")
+            return self.load(only_weights=only_weights)
+        cure = "" if only_weights else ", or start a new run from its weights with `init_from`"
+        causes = " ".join(list(dict.fromkeys(faults))[:2])
+        raise FileError(f"No checkpoint in {self.folder} is whole. {causes} Restore it from a copy{cure}.")
 
     def adopt(self, checkpoint: Checkpoint) -> None:
         """Replay now holds this checkpoint's chunks, so the next commit need not write them again."""
@@ -135,46 +148,73 @@ class Checkpoints:
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     with storage.reading(path):
-        if path.stat().st_size > MAX_MANIFEST_BYTES:
-            raise FileError(f"{path} is larger than {MAX_MANIFEST_BYTES // 2**20} MiB, the limit for a manifest.")
+        size = _size(path)
+        _check_limits(path, size, [])
         content = storage.unseal(KIND, path.read_bytes(), path)
-        entries = _entries(content)
-        if len(entries) > MAX_FILES:
-            raise FileError(f"{path} lists more than {MAX_FILES:,} files, the limit for a manifest.")
-        for entry in entries:
-            if not _DATA.fullmatch(entry["file"]):
-                raise FileError(f"{path} points to {entry['file']!r:.100}, which is no file of its own folder.")
+        _check_limits(path, size, _entries(content))
     return content
+
+
+def _check_limits(path: Path, size: int, entries: list[Entry]) -> None:
+    if size > MAX_MANIFEST_BYTES:
+        raise FileError(
+            f"{path} is larger than {MAX_MANIFEST_BYTES // 2**20} MiB, the limit for a manifest. "
+            "A `state_dict` should hold its long lists as arrays."
+        )
+    if len(entries) > MAX_FILES:
+        raise FileError(f"{path} lists more than {MAX_FILES:,} files, the limit for a manifest.")
+    for entry in entries:
+        if not _DATA.fullmatch(entry["file"]):
+            raise FileError(f"{path} points to {entry['file']!r:.100}, which is no file of its own folder.")
+        if entry["size"] > MAX_FILE_BYTES or not isinstance(entry["sha256"], str):
+            raise FileError(f"{path} lists a file with no checksum, or past the limit of {MAX_FILE_BYTES >> 30} GiB.")
+    if len({entry["file"] for entry in entries}) < len(entries):
+        raise FileError(f"{path} is damaged: it lists a file twice.")
 
 
 def _entries(content: Mapping[str, Any]) -> list[Entry]:
     return [*content["parts"].values(), *content["chunks"]]
 
 
-def _read_checkpoint(path: Path) -> Checkpoint:
+def _read_checkpoint(path: Path, only_weights: bool) -> Checkpoint:
     header = _read_manifest(path)
     with storage.reading(path):
-        parts = {
-            name: storage.unpack(entry["tree"], safetensors.torch.load(_read_checked(path.parent, entry)))
-            for name, entry in header.pop("parts").items()
-        }
-        chunks = header.pop("chunks")
+        parts, chunks = header.pop("parts"), header.pop("chunks")
+        if only_weights:
+            parts, chunks = {"weights": parts["weights"]}, []
+        parts = {name: storage.unpack(e["tree"], _read_tensors(path.parent, e)) for name, e in parts.items()}
         for entry in chunks:
-            _read_checked(path.parent, entry)
+            _verify(path.parent, entry)
     return Checkpoint(path, header, parts, chunks)
 
 
-def _read_checked(folder: Path, entry: Entry) -> bytes:
+def _read_tensors(folder: Path, entry: Entry) -> dict[str, Tensor]:
+    path = _verify(folder, entry)
+    with storage.reading(path):
+        return safetensors.torch.load(path.read_bytes())
+
+
+def _verify(folder: Path, entry: Entry) -> Path:
+    """It streams, so a file is in memory only once it is known to be sound."""
+    path = _checked_path(folder, entry)
+    with storage.reading(path), path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != entry["sha256"]:
+            raise FileError(f"{path} is damaged: its checksum does not match.")
+    return path
+
+
+def _checked_path(folder: Path, entry: Entry) -> Path:
     path = folder / entry["file"]
+    if (size := _size(path)) != entry["size"]:
+        raise FileError(f"{path} is damaged: it has {size:,} bytes, not {entry['size']:,}.")
+    return path
+
+
+def _size(path: Path) -> int:
     with storage.reading(path):
         if not path.is_file():
             raise FileError(f"{path} is missing.")
-        if path.stat().st_size != entry["size"]:
-            raise FileError(f"{path} is damaged: it has {path.stat().st_size:,} bytes, not {entry['size']:,}.")
-        content = path.read_bytes()
-        if storage.checksum(content) != entry["sha256"]:
-            raise FileError(f"{path} is damaged: its checksum does not match.")
-    return content
+        return path.stat().st_size
 
 
 def _delete(paths: Iterable[Path]) -> None:

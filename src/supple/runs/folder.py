@@ -1,18 +1,17 @@
 """A run's folder, which one process at a time may write."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from supple import storage
 from supple.errors import FileError
-from supple.policy import BEST, LATEST
+from supple.policy import BEST, KIND, LATEST
 from supple.runs.checkpoints import Checkpoints
-from supple.runs.metrics import CSV
+from supple.runs.names import CONFIG, CSV
 
-CONFIG = "config.yaml"
 CHECKPOINTS = "checkpoints"
 
 
@@ -32,12 +31,24 @@ class RunFolder:
                 f"{self.path} already holds a run. Go on with it (resume=True, --resume), or choose another folder."
             )
 
+    def refuse_if_not_resumable(self) -> None:
+        """A run that died before its first checkpoint starts again, but weights from elsewhere are not written over."""
+        if (self.path / LATEST).exists() or Checkpoints(self.path).manifests():
+            raise FileError(f"{self.path} holds weights but no run to resume. Choose another folder.")
+
     def claim(self) -> None:
         """Makes the folder and takes its lock. The system frees the lock when the process dies."""
         if not self._lock.is_locked:
             _acquire(self._lock, self.path)
-            for partial in self.path.glob(f".*{storage.PARTIAL}"):
-                partial.unlink()
+            with storage.writing(self.path):
+                for partial in self.path.glob(f".*{storage.PARTIAL}"):
+                    partial.unlink()
+
+    def best_score(self) -> float | None:
+        """That of the best policy here. After a crash it may be newer than the checkpoint, and must not be lost."""
+        with suppress(FileError, KeyError, TypeError, ValueError):
+            return float(storage.load_file(self.path / BEST, KIND)[1]["score"])
+        return None
 
     def release(self) -> None:
         self._lock.release(force=True)
@@ -45,7 +56,14 @@ class RunFolder:
 
 def checkpoints_at(path: Path) -> Checkpoints:
     """Those of a run folder, or of a folder that `Agent.save` wrote."""
-    return Checkpoints(path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() and (path / CONFIG).is_file() else path)
+    own, inner = Checkpoints(path), Checkpoints(path / CHECKPOINTS)
+    return inner if inner.manifests() and not own.manifests() else own
+
+
+def is_of_a_run(path: Path) -> bool:
+    """Whether it is a run's folder, or that run's folder of checkpoints."""
+    run = path.parent if path.name == CHECKPOINTS else path
+    return (run / CONFIG).is_file() and (run / CSV).is_file()
 
 
 @contextmanager

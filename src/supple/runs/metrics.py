@@ -4,17 +4,17 @@ import csv
 import io
 import math
 import time
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from supple import storage
 from supple.errors import FileError, warn
+from supple.runs.names import CSV, STEP, as_cell
 
-STEP = "time/total_timesteps"
-CSV = "metrics.csv"
 EVENTS = "events.out.tfevents."
 
 Row = dict[str, float]
@@ -24,30 +24,36 @@ class History:
     """A checkpoint holds all of it. The files are only ever a copy, so resuming writes them anew."""
 
     def __init__(self) -> None:
-        self.rows: list[Row] = []
-        self.names: dict[str, None] = {STEP: None}
+        self.table = {STEP: array("d")}  # by column, with NaN where a row lacks the metric
         self.files: MetricFiles | None = None
 
     def add(self, row: Row) -> None:
-        is_wider = not row.keys() <= self.names.keys()
-        self.names |= dict.fromkeys(row)
-        self.rows.append(row)
+        new = [name for name in row if name not in self.table]
+        self.table |= {name: array("d", [math.nan]) * len(self.table[STEP]) for name in new}
+        for name, column in self.table.items():
+            column.append(row.get(name, math.nan))
         if self.files is not None:
-            self.files.append(self, is_wider)
+            self.files.append(self, is_wider=bool(new))
+
+    def rows(self, start: int = 0) -> Iterator[Row]:
+        for values in zip(*(column[start:] for column in self.table.values()), strict=True):
+            yield {name: _tidy(value) for name, value in zip(self.table, values, strict=True) if not math.isnan(value)}
 
     def columns(self) -> dict[str, list[float]]:
-        return {name: [row[name] for row in self.rows if name in row] for name in self.names if self.rows}
+        return {
+            name: [_tidy(value) for value in column if not math.isnan(value)]
+            for name, column in self.table.items()
+            if column
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        table = [[row.get(name, math.nan) for name in self.names] for row in self.rows]
-        return {"names": list(self.names), "table": torch.tensor(table, dtype=torch.float64)}
+        return {name: np.array(column) for name, column in self.table.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.names = dict.fromkeys(state["names"])
-        self.rows = [
-            {name: _tidy(value) for name, value in zip(self.names, values, strict=True) if not math.isnan(value)}
-            for values in state["table"].tolist()
-        ]
+        steps = state[STEP]
+        if not np.isfinite(steps).all() or any(column.shape != (steps.size,) for column in state.values()):
+            raise ValueError("the metrics do not form a table")
+        self.table = {name: array("d", column.tolist()) for name, column in state.items()}
 
 
 class MetricFiles:
@@ -62,40 +68,35 @@ class MetricFiles:
             if self.events is None:
                 return self._rewrite(history)
             with storage.writing(self.folder), self.events.open("ab") as events:
-                events.write(_event_records(history.rows[-1:]))
+                events.write(_event_records(history.rows(-1)))
                 if is_wider:
-                    return storage.write_atomically(self.folder / CSV, _csv(history, history.rows, header=True))
+                    return storage.write_atomically(self.folder / CSV, _csv(history, history.rows(), header=True))
                 with (self.folder / CSV).open("ab") as table:
-                    table.write(_csv(history, history.rows[-1:], header=False))
+                    table.write(_csv(history, history.rows(-1), header=False))
         except FileError as error:
             self.events = None
             warn(f"{error} The metrics are kept, and will be written later.")
 
     def _rewrite(self, history: History) -> None:
-        storage.write_atomically(self.folder / CSV, _csv(history, history.rows, header=True))
+        storage.write_atomically(self.folder / CSV, _csv(history, history.rows(), header=True))
         events = self.folder / f"{EVENTS}{time.time_ns()}.supple"
-        storage.write_atomically(events, _event_records(history.rows, opening=True))
-        for older in self.folder.glob(f"{EVENTS}*.supple"):
-            if older != events:
+        storage.write_atomically(events, _event_records(history.rows(), opening=True))
+        with storage.writing(self.folder):
+            for older in set(self.folder.glob(f"{EVENTS}*.supple")) - {events}:
                 older.unlink()
         self.events = events
 
 
 def _tidy(value: float) -> float:
-    return int(value) if float(value).is_integer() and abs(value) < 2**53 else value
-
-
-def as_cell(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _csv(history: History, rows: Iterable[Row], *, header: bool) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     if header:
-        writer.writerow(map(as_cell, history.names))
-    writer.writerows([_tidy(row[name]) if name in row else "" for name in history.names] for row in rows)
+        writer.writerow(map(as_cell, history.table))
+    writer.writerows([row.get(name, "") for name in history.table] for row in rows)
     return text.getvalue().encode()
 
 

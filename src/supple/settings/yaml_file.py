@@ -1,13 +1,18 @@
 """Settings as YAML."""
 
 import io
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError, events
+from ruamel.yaml import YAML
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import SafeRepresenter
 
-from supple.config import Config
+from supple.config import Config, setting_fields
 from supple.errors import FileError, SettingError
 from supple.settings.tree import Tree, as_tree, merge, to_stored
 
@@ -15,6 +20,19 @@ FORMAT = 1
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases written out
+CHARACTERS_PER_VALUE = 64  # longer text counts as several
+
+_STRING, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+_TEXT_SETTINGS = ("label", "init_from", "log_info", "actor.observations", "critic.observations")
+_OCTAL = re.compile(r"[-+]?0+[1-9][0-9]+")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
+# Text to YAML 1.2, though most who write it mean something else. A setting's type decides; a keyword's is unknown.
+_HARDLY_TEXT = re.compile(r"(?i:yes|no|on|off|[-+]?inf|nan)|None|[-+]?[0-9]+(,[0-9]+)+")
+_CURES = {
+    "\t": "Indent with spaces, not tabs.",
+    "\N{NO-BREAK SPACE}": "Replace its no-break spaces, which come with text copied from a web page.",
+    "```": "Remove the ``` lines of Markdown.",
+}
 
 
 def read_settings(path: Path) -> Tree:
@@ -26,63 +44,155 @@ def read_settings(path: Path) -> Tree:
         raise FileError(f"Cannot read the settings file {path}: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise SettingError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a settings file.")
-    document = parse(content, str(path))
-    if not isinstance(document, Mapping | None):
-        raise SettingError(f"{path} should hold lines of `setting: value`, but holds {str(document)[:60]!r}.")
-    settings = merge({}, document or {})
-    settings.pop("resolved", None)
-    version = settings.pop("format", None)
+    source, yaml = str(path), _yaml()
+    with _explained(source):
+        root = _compose(yaml, content, source)
+        if root is None or root.tag == _NULL:
+            return {}
+        if not isinstance(root, MappingNode):
+            raise SettingError(f"{_place(source, root)}: the file should hold lines of `setting: value`.")
+        entries = _entries(yaml, root, "", source)
+        values = {name: _value(yaml, name, node, source) for name, (_, node) in entries.items()}
+    version = values.pop("format", None)
     if version not in (None, FORMAT):
-        raise FileError(f"{path} has format {version}, and this supple reads format {FORMAT}. Upgrade supple.")
-    try:
-        config = Config(**settings)
-    except SettingError as error:
-        raise SettingError(f"{path}: {error}") from None
-    return settings if version is None else as_tree(config)
+        raise FileError(f"{path} has format {version!r:.20}, and this supple reads format {FORMAT}. Upgrade supple.")
+    values.pop("resolved", None)
+    for name, value in values.items():
+        _check_setting(name, value, entries[name][1], _place(source, entries[name][0]))
+    settings = merge({}, values)
+    return settings if version is None else as_tree(Config(**settings))
 
 
 def parse(text: bytes | str, source: str) -> Any:
-    try:
-        _check_limits(text, source)
-        return _yaml().load(text)
-    except (YAMLError, ValueError, TypeError) as error:
-        if isinstance(error, SettingError):
-            raise
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        where = f"{source}, line {mark.line + 1}" if mark else source
-        raise SettingError(f"{where} is not valid YAML: {problem or error}.") from None
+    yaml = _yaml()
+    with _explained(source):
+        root = _compose(yaml, text, source)
+        return None if root is None else yaml.constructor.construct_document(root)
 
 
 def dump_settings(config: Config, resolved: Mapping[str, Any]) -> bytes:
-    stream = io.BytesIO()
-    _yaml().dump({"format": FORMAT, **to_stored(config), "resolved": dict(resolved)}, stream)
+    stream, yaml = io.BytesIO(), _yaml()
+    yaml.Representer, yaml.default_flow_style = _Representer, False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump({"format": FORMAT, **to_stored(config), "resolved": dict(resolved)}, stream)
     return stream.getvalue()
 
 
 def _yaml() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    return yaml
+    return YAML(typ="safe", pure=True)
 
 
-def _check_limits(text: bytes | str, source: str) -> None:
-    """Counts values as the parser meets them, so that nothing is built from a file that expands without end."""
-    total, sizes, opened = 0, dict[str, int](), list[tuple[str, int]]()
-    for event in _yaml().parse(text):
-        if isinstance(event, events.AliasEvent):
-            # An anchor that is still open would hold itself.
-            total += MAX_VALUES + 1 if event.anchor in dict(opened) else sizes.get(event.anchor, 1)
-        elif isinstance(event, events.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            total += 1
-        elif isinstance(event, events.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = total - before
-        else:
-            total += 1
-        if len(opened) > MAX_DEPTH or total > MAX_VALUES:
+class _Representer(SafeRepresenter):
+    def represent_str(self, data: str) -> ScalarNode:
+        return self.represent_scalar(_STRING, data, style="'" if _HARDLY_TEXT.fullmatch(data) else None)
+
+
+_Representer.add_representer(str, _Representer.represent_str)
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    try:
+        yield
+    except SettingError:
+        raise
+    except RecursionError:
+        raise SettingError(f"{source}: settings may nest {MAX_DEPTH} deep.") from None
+    except Exception as error:  # the library raises built-in errors too, for odd escapes, tags and directives
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f"{source}, line {mark.line + 1}" if mark else source
+        cause = " ".join(filter(None, [getattr(error, "context", None), problem])) or str(error).partition("\n")[0]
+        text = getattr(mark, "buffer", None) or ""
+        cure = "Save it as UTF-8." if hasattr(error, "encoding") else " ".join(_CURES[x] for x in _CURES if x in text)
+        raise SettingError(f"{where} is not valid YAML: {cause:.300}. {cure}".strip()) from None
+
+
+def _place(source: str, node: Node) -> str:
+    return f"{source}, line {node.start_mark.line + 1}"
+
+
+def _compose(yaml: YAML, text: bytes | str, source: str) -> Node | None:
+    """Nodes, in which an alias is still only a reference. So the limits hold before any value is built."""
+    root, total = yaml.compose(text), 0
+    for node, depth in _walk(root) if root is not None else ():
+        total += 1 + (len(node.value) // CHARACTERS_PER_VALUE if isinstance(node, ScalarNode) else 0)
+        if depth > MAX_DEPTH or total > MAX_VALUES:
             raise SettingError(
-                f"{source}, line {event.start_mark.line + 1}: settings may nest {MAX_DEPTH} deep and hold "
-                f"{MAX_VALUES:,} values, counting those that aliases repeat."
+                f"{_place(source, node)}: settings may nest {MAX_DEPTH} deep and hold {MAX_VALUES:,} values, "
+                "counting those that aliases repeat."
             )
+    return root
+
+
+def _walk(node: Node, depth: int = 0, *, keys: bool = True) -> Iterator[tuple[Node, int]]:
+    yield node, depth
+    if isinstance(node, MappingNode | SequenceNode):
+        for item in node.value:
+            for child in (item,) if isinstance(node, SequenceNode) else item if keys else item[1:]:
+                yield from _walk(child, depth + 1, keys=keys)
+
+
+def _entries(yaml: YAML, section: MappingNode, prefix: str, source: str) -> dict[str, tuple[Node, Node]]:
+    """The key and value of each setting, by its dotted name. Two spellings of one name are a repeat too."""
+    sections = {name.partition(".")[0] for name in setting_fields() if "." in name}
+    yaml.constructor.flatten_mapping(section)
+    inherited = len(getattr(section, "merge", None) or ())  # through `<<`; these come first, and may be overridden
+    entries, own = dict[str, tuple[Node, Node]](), set[str]()
+    for index, (key, value) in enumerate(section.value):
+        if not isinstance(key, ScalarNode):
+            raise SettingError(f"{_place(source, key)}: a setting's name should be plain text.")
+        head, marker, keyword = re.sub(r"-kwargs\.", "_kwargs.", prefix + key.value).partition("_kwargs.")
+        name = head.replace("-", "_") + marker + keyword
+        found = {name: (key, value)}
+        if name in sections and (isinstance(value, MappingNode) or value.tag == _NULL):
+            found |= _entries(yaml, value, f"{name}.", source) if isinstance(value, MappingNode) else {}
+        for repeated in sorted(found.keys() & own):
+            raise SettingError(
+                f"{_place(source, found[repeated][0])}: `{repeated:.80}` is repeated; line "
+                f"{entries[repeated][0].start_mark.line + 1} sets it too. Keep one of them."
+            )
+        entries |= found
+        own |= found.keys() if index >= inherited else set()
+    return {
+        name: (key, value)
+        for name, (key, value) in entries.items()
+        if name not in sections or not (isinstance(value, MappingNode) or value.tag == _NULL)
+    }
+
+
+def _value(yaml: YAML, name: str, node: Node, source: str) -> Any:
+    if name.endswith("_kwargs") and node.tag == _NULL:
+        return {}
+    if name in _TEXT_SETTINGS and not isinstance(node, MappingNode) and node.tag != _NULL:
+        items = node.value if isinstance(node, SequenceNode) else [node]
+        if all(isinstance(item, ScalarNode) for item in items):  # as typed: the label 1.10 is not 1.1
+            return [item.value for item in items] if isinstance(node, SequenceNode) else node.value
+    for item, _ in _walk(node, keys=False):
+        if not isinstance(item, ScalarNode) or item.style:
+            continue
+        if _OCTAL.fullmatch(item.value):
+            raise SettingError(
+                f"{_place(source, item)}: {item.value:.80} may be octal, decimal or the end of a number with commas. "
+                "Leave out the leading zero, or quote it if it is text."
+            )
+        if "_kwargs" in name and _HARDLY_TEXT.fullmatch(item.value):
+            raise SettingError(
+                f"{_place(source, item)}: `{name:.80}` would get {item.value!r:.80} as text. Write true, false, null, "
+                ".inf or a number without commas; or quote it if it is text."
+            )
+    try:
+        return yaml.constructor.construct_document(node)
+    except (ValueError, LookupError) as error:  # such as the date 2024-13-01
+        raise SettingError(f"{_place(source, node)}: the value of `{name:.80}` is not valid: {error!s:.200}.") from None
+
+
+def _check_setting(name: str, value: Any, node: Node, place: str) -> None:
+    if name.count(".") > MAX_DEPTH:
+        raise SettingError(f"{place}: settings may nest {MAX_DEPTH} deep.")
+    try:
+        config = Config(**merge({}, {name: value}))
+    except SettingError as error:
+        raise SettingError(f"{place}: {error}") from None
+    may_be_thousands = isinstance(node, ScalarNode) and _THOUSANDS.fullmatch(node.value) and name in setting_fields()
+    if may_be_thousands and isinstance(whole := attrgetter(name)(config), int):
+        raise SettingError(f"{place}: `{name}` got {node.value}, which may mean {whole} or {whole}000. Write that one.")

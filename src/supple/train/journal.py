@@ -8,9 +8,8 @@ from typing import Any
 from supple.errors import FileError, warn
 from supple.policy import BEST, Policy
 from supple.runs.folder import RunFolder
-from supple.runs.metrics import STEP, History
-
-EDGE_MASS_WARNING = 0.1
+from supple.runs.metrics import History
+from supple.runs.names import EDGE_MASS_WARNING, SECONDS, STEP
 
 
 class Journal:
@@ -48,7 +47,7 @@ class Journal:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         seconds = self.read_clock()
         fps = (step - self.logged_step) / max(seconds - self.logged_seconds, 1e-9)
-        row = {**self.waiting, **metrics, STEP: step, "time/time_elapsed": round(seconds, 3), "time/fps": round(fps, 1)}
+        row = {**self.waiting, **metrics, STEP: step, SECONDS: round(seconds, 3), "time/fps": round(fps, 1)}
         self.history.add({name: value for name, value in row.items() if not math.isnan(value)})
         self.waiting, self.logged_step, self.logged_seconds = {}, step, seconds
         # A fresh critic spreads its mass evenly, so the first updates say nothing.

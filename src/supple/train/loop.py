@@ -105,7 +105,8 @@ class Loop:
             self.cut(torch.ones(envs.spaces.num_envs, dtype=torch.bool))
             obs, self.expected = envs.reset(derive_seed(self.config.seed, "environment", self.step_count)), None
         action = self.trainer.act(obs)
-        executed = self.trainer.actions.to_env(action)
+        # Moved first, or the copy to the host would wait for the updates that `overlap` queues on a GPU.
+        executed = self.trainer.actions.to_env(action).to(envs.device or "cpu")
         if not self.config.overlap:
             step = envs.step(executed)
         elif self.callbacks.wants("on_update_start") or self.callbacks.wants("on_update_end"):

@@ -7,11 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from supple import storage
+import torch
+
+from supple import __version__, storage
 from supple.config import Config
 from supple.envs.adapter import Adapter
 from supple.envs.sources import POOL, is_instance, open_env
-from supple.errors import EnvError, SettingError, SpaceError, warn
+from supple.errors import EnvError, FileError, SettingError, SpaceError, warn
 from supple.learn.updater import why_eager
 from supple.machine import Machine, resolve_machine, reuse_machine
 from supple.recipes import DEFAULT, Task, find_recipe
@@ -88,12 +90,28 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, fit: Callable[[Spaces], Tree
         raise
 
 
-def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, trust_code: bool) -> Setup:
+def _read_header(checkpoint: Checkpoint) -> tuple[Config, Spaces, Machine]:
+    header = checkpoint.header
     with storage.reading(checkpoint.path):
-        stored = dict(checkpoint.header["settings"])
-        stored_spaces = Spaces.from_stored(checkpoint.header["spaces"])
-        machine = Machine(**checkpoint.header["machine"])
-        before = Config(**stored)
+        try:
+            config = Config(**header["settings"])
+        except SettingError as error:
+            raise FileError(
+                f"{checkpoint.path} was written by supple {header['supple']!s:.20}, and supple {__version__} cannot "
+                f"use its settings. If that is newer, upgrade. {error}"
+            ) from None
+        spaces, machine = Spaces.from_stored(header["spaces"]), Machine(**header["machine"])
+        torch.device(machine.device)
+        Config(threads=machine.threads, steps=machine.compile_from)
+        # Against a tensor's real size, before that many environments are made.
+        if not config.num_envs == spaces.num_envs == len(checkpoint.parts["state"]["episodes"]["returns"]):
+            raise FileError(f"{checkpoint.path} is damaged: its numbers of environments differ. Use another copy.")
+    return config, spaces, machine
+
+
+def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, trust_code: bool) -> Setup:
+    before, stored_spaces, machine = _read_header(checkpoint)
+    stored = dict(checkpoint.header["settings"])
     if asked.get("recipe", before.recipe) != before.recipe:
         raise SettingError(
             f"The run uses the recipe {before.recipe}, and cannot go on as {asked['recipe']}. "
@@ -105,6 +123,13 @@ def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, t
     # Left unset, these would be decided anew, and differently.
     asked = {name: value for name, value in asked.items() if value is not None or name not in _DECIDED_ONCE}
     config = from_stored(stored, asked | ({} if env is None else {"env": None}), trust_code=trust_code)
+    was, is_now = (_meaning(stored_spaces, settings) for settings in (before, config))
+    if changed := [name for name in was if was[name] != is_now[name]]:
+        raise SettingError(
+            f"These settings change the run's {changed[0]} from {was[changed[0]]!s:.200} to "
+            f"{is_now[changed[0]]!s:.200}, so what it has stored would no longer fit. Leave them as they were, or "
+            "start another run from its weights with `init_from`."
+        )
     env = config.env if env is None else env
     envs, spaces, is_shipped = _open(stored_spaces if env is None else env, config, 1)
     try:
@@ -118,7 +143,7 @@ def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, t
         if eval_env is not None and not config.eval_every and "eval_every" not in asked:
             config = override(config, {"eval_every": None})
         # A run that had `eval_env` never asked for a copy of its own environment.
-        may_copy = is_shipped or "eval_every" in asked or checkpoint.header["may_copy"]
+        may_copy = is_shipped or "eval_every" in asked or bool(checkpoint.header.get("may_copy"))
         setup = _finish(
             config, env, envs, spaces, is_shipped, eval_env, adapts=True, may_copy=may_copy, stored=(machine, before)
         )
@@ -214,19 +239,22 @@ def open_for_evaluation(env: Any, spaces: Spaces, config: Config) -> Adapter:
 
 
 def check_same_spaces(expected: Spaces, given: Spaces, config: Config, what: str, *, actor_only: bool) -> None:
-    def describe(spaces: Spaces) -> dict[str, Any]:
-        space = spaces.observation_space
-        groups = Groups.read_by("actor", space, config) if actor_only else Groups.stored(space, config)
-        actions = ActionMap(spaces.action_space, config.action_bounds)
-        ends = (
-            [actions.centre - actions.half_range, actions.centre + actions.half_range] if not actions.discrete else []
-        )
-        return {
-            "observations": {group.name: group.shape for group in groups},
-            "actions": actions.space if actions.discrete else actions.shape,
-            "action bounds": [[float(f"{value:.6g}") for value in end.tolist()] for end in ends],
-        }
+    wanted, got = (_meaning(spaces, config, actor_only) for spaces in (expected, given))
+    for name in wanted:
+        if wanted[name] != got[name]:
+            raise SpaceError(
+                f"{what} has the {name} {got[name]}, but the agent was made for {wanted[name]}. Use one that matches."
+            )
 
-    for (name, wanted), got in zip(describe(expected).items(), describe(given).values(), strict=True):
-        if wanted != got:
-            raise SpaceError(f"{what} has the {name} {got}, but the agent was made for {wanted}. Use one that matches.")
+
+def _meaning(spaces: Spaces, config: Config, actor_only: bool = False) -> dict[str, Any]:
+    """What the numbers in the networks and in replay stand for."""
+    space = spaces.observation_space
+    groups = Groups.read_by("actor", space, config) if actor_only else Groups.stored(space, config)
+    actions = ActionMap(spaces.action_space, config.action_bounds)
+    ends = [] if actions.discrete else [actions.centre - actions.half_range, actions.centre + actions.half_range]
+    return {
+        "observations": {group.name: group.shape for group in groups},
+        "actions": actions.space if actions.discrete else actions.shape,
+        "action bounds": [[float(f"{value:.6g}") for value in end.tolist()] for end in ends],
+    }

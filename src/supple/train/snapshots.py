@@ -1,11 +1,18 @@
-"""A run's whole state to a checkpoint and back. The names here are the stored format."""
+"""A run's whole state to a checkpoint and back. The names here are the stored format.
 
+Every release opens what an earlier one wrote. So state may gain keys, which an old checkpoint takes from a fresh run,
+but a key never changes its name or meaning without a new `storage.FORMAT` and code that reads the old one.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from supple import storage
-from supple.errors import SettingError
+from supple import __version__, storage
+from supple.config import Config
+from supple.errors import FileError, SettingError
 from supple.learn.learner import Learner
+from supple.nets.budget import no_larger_than
 from supple.policy import KIND, load_weights, policy_file
 from supple.runs.checkpoints import Checkpoint, Checkpoints
 from supple.runs.folder import checkpoints_at
@@ -18,22 +25,17 @@ if TYPE_CHECKING:
 def save(loop: "Loop", checkpoints: Checkpoints, *, replay: bool, optimizers: bool) -> None:
     trainer, learner = loop.trainer, loop.trainer.learner
     header = {
+        "supple": __version__,
         "settings": to_stored(loop.config),
         "machine": trainer.machine.to_stored(),
         "spaces": trainer.spaces.to_stored(),
         "may_copy": loop.may_copy,
         "counters": {"steps": trainer.step_count, "updates": trainer.updater.count},
     }
-    state = {
-        "trainer": trainer.state_dict(),
+    state = _own_state(loop) | {
         "ring": trainer.ring.state_dict() if replay else None,
-        "episodes": loop.episodes.state_dict(),
-        "journal": loop.journal.state_dict(),
         "callbacks": loop.callbacks.state_dict(),
-        "envs": loop.stored_envs or (loop.envs and {"state": loop.envs.state_dict(), "obs": loop.obs}),
-        "expected": loop.expected,
-        "surplus": loop.surplus,
-        "checked_step": loop.checked_step,
+        "envs": loop.envs_state(),
     }
     parts: dict[str, Any] = {"weights": learner.state_dict(), "state": state}
     if optimizers:
@@ -41,16 +43,44 @@ def save(loop: "Loop", checkpoints: Checkpoints, *, replay: bool, optimizers: bo
     checkpoints.commit(header, parts, trainer.ring.chunks() if replay else ())
 
 
-def restore(loop: "Loop", checkpoint: Checkpoint) -> bool:
-    """Returns whether replay now holds the checkpoint's chunks as they are."""
+def _own_state(loop: "Loop") -> dict[str, Any]:
+    return {
+        "trainer": loop.trainer.state_dict(),
+        "episodes": loop.episodes.state_dict(),
+        "journal": loop.journal.state_dict(),
+        "expected": loop.expected,
+        "surplus": loop.surplus,
+        "checked_step": loop.checked_step,
+    }
+
+
+def within_its_size(checkpoint: Checkpoint | None, config: Config) -> AbstractContextManager[Any]:
+    if checkpoint is None:
+        return nullcontext()
+    with storage.reading(checkpoint.path):
+        return no_larger_than(checkpoint.parts["weights"], config, checkpoint.path)
+
+
+def restore(loop: "Loop", source: Checkpoints, checkpoint: Checkpoint) -> None:
     trainer, learner = loop.trainer, loop.trainer.learner
     with storage.reading(checkpoint.path):
-        state, settings = checkpoint.parts["state"], checkpoint.header["settings"]
-        load_weights(learner, checkpoint.parts["weights"], checkpoint.path)
+        counters = {name: value for name, value in learner.state_dict().items() if name.startswith("steppers.")}
+        load_weights(learner, counters | checkpoint.parts["weights"], checkpoint.path)
+        ring = checkpoint.parts["state"]["ring"]
+        try:
+            if ring is not None and trainer.ring.load(ring, checkpoint.read_chunks()):
+                source.adopt(checkpoint)
+        except FileError:
+            if checkpoint.path.exists():
+                raise
+            return restore(loop, source, source.load())  # a live run has pruned it meanwhile
+
+        settings = checkpoint.header["settings"]
         for name, moments in checkpoint.parts.get("optimizers", {}).items():
             # Another kind of optimiser starts afresh.
             if name == "temperature" or settings[name]["optimizer"] == getattr(loop.config, name).optimizer:
                 learner.stepper(name).load_moments(moments)
+        state = _filled(checkpoint.parts["state"], _own_state(loop))
         trainer.load_state_dict(state["trainer"])
         loop.policy.step_count = trainer.step_count
         loop.episodes.load_state_dict(state["episodes"])
@@ -60,17 +90,23 @@ def restore(loop: "Loop", checkpoint: Checkpoint) -> bool:
             loop.expected = state["expected"]
         elif loop.stored_envs is not None:
             loop.stored_envs["obs"] = None
-        if state["ring"] is None:
+        if ring is None:
             trainer.refill()
-        is_same = state["ring"] is not None and trainer.ring.load(state["ring"], checkpoint.read_chunks())
-    loop.callbacks.load_state_dict(state["callbacks"])
-    return is_same
+        callbacks = {"sums": dict(state["callbacks"]["sums"]), "own": [[n, s] for n, s in state["callbacks"]["own"]]}
+    loop.callbacks.load_state_dict(callbacks)  # the user's code, whose errors are not the file's
+
+
+def _filled(stored: Any, fresh: Any) -> Any:
+    """`stored`, with the keys that it lacks taken from `fresh`."""
+    if not isinstance(fresh, dict) or not isinstance(stored, dict):
+        return stored
+    return fresh | {key: _filled(value, fresh.get(key)) for key, value in stored.items()}
 
 
 def start_from(learner: Learner, path: Path) -> None:
     """`init_from`: the networks, normalisers and α of a checkpoint, or the actor of a policy."""
     if path.is_dir() and checkpoints_at(path).manifests():
-        stored = checkpoints_at(path).load().parts["weights"]
+        stored = checkpoints_at(path).load(only_weights=True).parts["weights"]
     else:
         actor = storage.load_file(policy_file(path, best=False), KIND)[0]
         stored = {f"actor.{name}": tensor for name, tensor in actor.items()}
