@@ -17,6 +17,7 @@ from supple.data import Obs, Random, copy_as_tensor, to_device, where_rows
 from supple.errors import FileError, SettingError, SpaceError
 from supple.machine import find_device
 from supple.nets.actors import Actor
+from supple.nets.budget import no_larger_than
 from supple.nets.tape import Tape, has_hooks
 from supple.settings.tree import from_stored, to_stored
 from supple.spaces import ActionMap, Spaces
@@ -163,7 +164,7 @@ def load_policy(
         config = from_stored(content["settings"], overrides, trust_code=trust_code)
         spaces = Spaces.from_stored(content["spaces"])
         step, score, trained_in = content["step"], content["score"], dict(content["trained_in"])
-    with torch.random.fork_rng(devices=()):
+    with torch.random.fork_rng(devices=()), no_larger_than(tensors, config, file), storage.reading(file):
         actor = Actor(spaces.observation_space, ActionMap(spaces.action_space, config.action_bounds), config)
     load_weights(actor, tensors, file)
     policy = Policy(actor.to(find_device(device)), spaces, config)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 from supple.envs.adapter import Adapter
+from supple.envs.sources import POOL
 from supple.errors import EnvError
 from supple.policy import Policy, load_policy
 from supple.settings.tree import from_stored, override
@@ -14,7 +14,7 @@ from supple.train.setup import open_for_evaluation
 
 @contextmanager
 def policy_in_env(
-    path: Path, env: str | None, best: bool, trust_code: bool, **env_kwargs: Any
+    path: Path, env: str | None, best: bool, trust_code: bool, *, render_mode: str | None = None
 ) -> Iterator[tuple[Policy, Adapter]]:
     policy = load_policy(path, best=best, trust_code=trust_code)
     stored = dict(policy.trained_in)
@@ -23,6 +23,15 @@ def policy_in_env(
     made = from_stored(stored, {} if env is None else {"env": env}, trust_code=trust_code)
     if made.env is None:
         raise EnvError("This policy was trained on an instance, which cannot be made again. Name one with --env.")
-    settings = {"env": made.env, "env_kwargs": made.env_kwargs | env_kwargs, "wrappers": made.wrappers}
-    with closing(open_for_evaluation(made.env, policy.spaces, override(policy.config, settings))) as envs:
+    source, keywords = made.env, made.env_kwargs
+    if render_mode is not None:
+        if keywords.get("render_mode") not in (None, render_mode):
+            raise EnvError(
+                f"This run's environment needs render_mode={keywords['render_mode']!r}, so it cannot be played with "
+                f"{render_mode!r}. A window takes 'human', and --video 'rgb_array'."
+            )
+        # EnvPool's tasks are Gymnasium's, which draw them.
+        source, keywords = source.removeprefix(POOL), keywords | {"render_mode": render_mode}
+    config = override(policy.config, {"env": source, "env_kwargs": keywords, "wrappers": made.wrappers})
+    with closing(open_for_evaluation(source, policy.spaces, config)) as envs:
         yield policy, envs

@@ -1,0 +1,16 @@
+"""What a run's writers and its report agree on. It imports nothing, so that a report needs no PyTorch."""
+
+CONFIG = "config.yaml"
+CSV = "metrics.csv"
+
+STEP = "time/total_timesteps"
+SECONDS = "time/time_elapsed"
+EVALUATION_RETURN = "eval/mean_reward"
+TRAINING_RETURN = "rollout/ep_rew_mean"
+
+EDGE_MASS_WARNING = 0.1
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

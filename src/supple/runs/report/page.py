@@ -1,0 +1,30 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from supple.runs.report.content import AXES, HOW_TO_READ, Chart, Comparison
+from supple.runs.report.drawing import draw, styled
+
+
+def as_html(comparisons: Sequence[Comparison]) -> bytes:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    with styled(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
+        page = template.render(comparisons=comparisons, svg=_svg, axes=AXES, how_to_read=HOW_TO_READ)
+    return page.encode(errors="replace")
+
+
+def _svg(chart: Chart, width: float, height: float) -> Markup:
+    """matplotlib escapes the text inside it."""
+    figure, text = Figure((width, height)), io.StringIO()
+    draw(chart, figure.add_axes((0.7 / width, 0.5 / height, 1 - 0.9 / width, 1 - 0.85 / height)))
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
