@@ -40,7 +40,6 @@ WEATHER = PUCK | {"env": partial(Puck, weather=3.0), "steps": 1200, "updates_per
 FEW_STEPS = PUCK | {"steps": 240, "updates_per_step": 4}
 
 CASES = {
-    "hopper/sprint": {"env": "Hopper-v5", "steps": 500_000, "stop_at_return": 2500},
     "pendulum/sprint": PENDULUM,
     **{f"pendulum/{name}": PENDULUM | EAGER | {"recipe": name} for name in ("sac", "td3", "ddpg", "tqc")},
     **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "eval_every": 250} for name in ("redq", "droq")},

@@ -1,0 +1,62 @@
+"""Every example in the docs runs, with its training cut short, and the docs' tables are current."""
+
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import supple
+from supple.cli import main
+from supple.config import setting_fields
+from tests.support import settings_page
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture
+def _short_runs(tmp_path, monkeypatch):
+    make, learn, evaluate = supple.Agent.__init__, supple.Agent.learn, supple.Agent.evaluate
+    brief = {"learning_starts": 100, "updates_per_step": 0.05, "eval_episodes": 1, "compile": False}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(supple.Agent, "__init__", lambda self, *args, **kwargs: make(self, *args, **brief | kwargs))
+    monkeypatch.setattr(supple.Agent, "learn", lambda self, steps=None: learn(self, min(steps or 200, 200)))
+    monkeypatch.setattr(supple.Agent, "evaluate", lambda self, episodes=1, *args: evaluate(self, 1, *args))
+
+
+@pytest.mark.usefixtures("_short_runs")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if re.search("```(python|sh)\n", page.read_text())], ids=lambda page: page.name
+)
+def test_the_examples_of_a_page_run(page):
+    namespace = {"__name__": "example"}
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), namespace)
+        for line in re.findall(r"^supple (.*)", code, re.M):
+            assert main(shlex.split(line, comments=True)) == 0, line
+
+
+@pytest.mark.usefixtures("_short_runs")
+@pytest.mark.parametrize("name", ["custom_encoder", "curriculum", "varying_objects"])
+def test_an_example_runs(name, capsys):
+    importlib.import_module(f"examples.{name}").main()
+    assert re.search(r"Mean return.*: -\d", capsys.readouterr().out)
+
+
+def test_the_settings_page_is_current():
+    assert settings_page.PAGE.read_text() == settings_page.render(), "run `python -m tests.support.settings_page`"
+
+
+def test_the_feature_map_names_real_settings_and_tests():
+    tests = {name for path in ROOT.glob("tests/**/*.py") for name in re.findall(r"def (test_\w+)", path.read_text())}
+    rows = "".join(re.findall(r"^\|.*", (ROOT / "docs/features.md").read_text(), re.M))
+    assert not set(re.findall(r"`([^`]+)`", rows)) - tests - setting_fields().keys()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
