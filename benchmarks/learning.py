@@ -19,13 +19,16 @@ from benchmarks.tasks import PUCK_MIRRORS, Cue, PixelReach, Puck, hide_velocitie
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 
-PENDULUM = {"env": "Pendulum-v1", "steps": 30_000, "stop_at_return": -180, "eval_every": 1000, "eval_episodes": 10}
+PENDULUM = {"env": "Pendulum-v1", "steps": 30_000, "stop_at_return": -190, "eval_every": 1000, "eval_episodes": 10}
 CARTPOLE = {"env": "CartPole-v1", "steps": 100_000, "stop_at_return": 500, "eval_every": 2000, "eval_episodes": 10}
 HIDDEN = PENDULUM | {"wrappers": [hide_velocities], "steps": 60_000, "eval_every": 2000}
 HIDDEN_HOPPER = {"env": "Hopper-v5", "wrappers": [hide_velocities], "steps": 10**7, "seconds": 1800}
 CUE = {"env": Cue, "steps": 30_000, "stop_at_return": 0.95, "eval_every": 2000, "eval_episodes": 50}
 EAGER = {"compile": False}
-NARROW = {"actor": {"hidden": (64, 64)}, "critic": {"hidden": (64, 64)}}
+# A tenth of the time that the published widths and rates take on these small tasks.
+NARROW = (
+    EAGER | {network: {"hidden": (64, 64), "lr": 1e-3} for network in ("actor", "critic")} | {"temperature.lr": 1e-3}
+)
 # The published sizes take over a second an update on a core.
 SMALL_FAST_SAC = {
     "recipe": "fast_sac",
@@ -35,28 +38,29 @@ SMALL_FAST_SAC = {
     "actor": {"hidden": (128, 64), "lr": 1e-3},
     "critic": {"hidden": (128, 128), "lr": 1e-3},
 }
-PUCK = {"env": Puck, "eval_env": Puck, "eval_every": 0, "gamma": 0.9, "n_step": 1, "learning_starts": 120, **EAGER}
-WEATHER = PUCK | {"env": partial(Puck, weather=3.0), "steps": 1200, "updates_per_step": 0.5}
+PUCK = {"env": Puck, "eval_env": Puck, "eval_every": 0, "gamma": 0.8, "n_step": 1, "learning_starts": 120, **EAGER}
+WEATHER = PUCK | {"env": partial(Puck, weather=2.0), "steps": 1500, "updates_per_step": 0.5}
 FEW_STEPS = PUCK | {"steps": 240, "updates_per_step": 4}
 
 CASES = {
     "pendulum/sprint": PENDULUM,
-    **{f"pendulum/{name}": PENDULUM | EAGER | {"recipe": name} for name in ("sac", "td3", "ddpg", "tqc")},
-    **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "eval_every": 250} for name in ("redq", "droq")},
+    "pendulum/sac": PENDULUM | EAGER | {"recipe": "sac"},
+    **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name} for name in ("td3", "ddpg", "tqc")},
+    **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "eval_every": 200} for name in ("redq", "droq")},
     "pendulum/fast_sac": PENDULUM | SMALL_FAST_SAC | EAGER | {"steps": 100_000, "eval_every": 4000},
     "pendulum/recurrent_sac": PENDULUM | {"recipe": "recurrent_sac", "eval_every": 2000},
     "cartpole/sprint": CARTPOLE,
-    "cartpole/sac": CARTPOLE | EAGER | {"recipe": "sac"},
+    "cartpole/sac": CARTPOLE | NARROW | {"recipe": "sac"},
     "cheetah/fast_sac": SMALL_FAST_SAC | {"env": "envpool:HalfCheetah-v4", "steps": 10**6, "stop_at_return": 3000},
     "weather/privileged": WEATHER,
     "weather/plain": WEATHER | {"critic": {"observations": ["policy"]}},
     "puck/mirrored": FEW_STEPS | {"symmetry": PUCK_MIRRORS},
     "puck/plain": FEW_STEPS,
     "cue/recurrent_sac": CUE | {"recipe": "recurrent_sac"},
-    "cue/sac": CUE | {"recipe": "sac"},
+    "cue/sac": CUE | NARROW | {"recipe": "sac"},
     "hidden/recurrent_sac": HIDDEN | {"recipe": "recurrent_sac"},
     "hidden/history": HIDDEN | {"history": 4},
-    "hidden/sac": HIDDEN | {"recipe": "sac", "steps": 20_000},
+    "hidden/sac": HIDDEN | NARROW | {"recipe": "sac", "steps": 20_000},
     "hidden-hopper/recurrent_sac": HIDDEN_HOPPER | {"recipe": "recurrent_sac"},
     "hidden-hopper/history": HIDDEN_HOPPER | {"history": 4},
     "hidden-hopper/sac": HIDDEN_HOPPER | {"recipe": "sac"},

@@ -37,7 +37,7 @@ def hide_velocities(env):
 
 
 class Puck(gymnasium.Env):
-    """A puck on ice is pushed to the origin. The reward is minus its distance, plus `weather` times a random draw.
+    """A puck is slid to a random target. The reward is minus their distance, plus `weather` times a random draw.
 
     Only the group `critic` shows the draw, which no action can change. The task is the same mirrored in x or in y.
     """
@@ -55,20 +55,19 @@ class Puck(gymnasium.Env):
 
     def observe(self):
         self.draw = self.weather * self.np_random.normal()
-        state = np.concatenate([self.position, self.velocity])
+        state = np.concatenate([self.position, self.target])
         return {"policy": state.astype(np.float32), "critic": np.array([self.draw], np.float32)}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.position, self.velocity, self.t = self.np_random.uniform(-1, 1, 2), np.zeros(2), 0
+        (self.position, self.target), self.t = self.np_random.uniform(-1, 1, (2, 2)), 0
         return self.observe(), {}
 
     def step(self, action):
         self.t += 1
-        self.velocity = 0.9 * self.velocity + 0.05 * action
-        self.position = (self.position + self.velocity).clip(-2, 2)
-        reward = self.draw - float(np.linalg.norm(self.position))
-        return self.observe(), reward, False, self.t == 40, {}
+        self.position = (self.position + 0.3 * action).clip(-1, 1)
+        reward = self.draw - float(np.linalg.norm(self.position - self.target))
+        return self.observe(), reward, False, self.t == 20, {}
 
 
 PUCK_MIRRORS = [

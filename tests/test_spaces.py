@@ -118,3 +118,7 @@ def test_numpy_of_any_float_type_gives_numpy_and_tensors_give_tensors():
         ]
     with pytest.raises(supple.SuppleError, match=r"shape \(4,\), but its space has \(3,\)"):
         agent.predict(np.ones(4))
+    with pytest.raises(supple.SuppleError, match="`reset` returns"):
+        agent.predict((np.ones(3), {}))
+    with pytest.raises(supple.SuppleError, match="`predict`'s pair"):
+        agent.value(np.ones(3), agent.predict(np.ones(3)))

@@ -261,7 +261,7 @@ class Images(Section):
     features: Size = 64
     """Features that an image is reduced to."""
     shift: Annotated[int, Field(ge=0, le=1024), BeforeValidator(_number)] = 4
-    """Shift sampled images at random by up to this many pixels."""
+    """Shift sampled images at random by up to this many pixels, and at most an eighth of their size."""
 
 
 class Permutation(Section):

@@ -54,9 +54,9 @@ def reuse_machine(config: Config, eager_because: str | None, stored: Machine, ch
     if "threads" not in changed:
         config = config.model_copy(update={"threads": stored.threads})
     machine = resolve_machine(config, eager_because)
-    if "compile" in changed or stored.compile_from is None:
+    if "compile" in changed:
         return machine
-    if machine.compile_from is None and config.compile == "auto":
+    if machine.compile_from is None and stored.compile_from is not None and config.compile == "auto":
         warn("The run was compiled, which is not possible here. It goes on eagerly.")
     return machine if machine.compile_from is None else replace(machine, compile_from=stored.compile_from)
 

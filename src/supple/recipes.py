@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from supple.config import Config
 from supple.errors import SettingError, suggest
-from supple.settings.tree import override
 
 DEFAULT = "sprint"
 
@@ -135,13 +134,21 @@ def droq(task: Task) -> Config:
 
 def recurrent_sac(task: Task) -> Config:
     """SAC with memory across steps, for tasks whose observation does not show the whole state."""
-    base = sprint(task)
-    changes = {
-        "batch_size": 512,
-        "updates_per_step": 0.1,
-        "recurrent": {"memory": True, "length": 16, "burn_in": 16, "lr": 5e-4},
-    }
-    return override(base, changes)
+    network = {"norm": "rms", "lr": 1.5e-3, "betas": (0.9, 0.99)}
+    return Config(
+        n_step=3,
+        tau=0.02,
+        batch_size=512,
+        updates_per_step=0.1,
+        learning_starts=2000,
+        normalize_observations=True,
+        reward_scale="auto",
+        actor={**network, "hidden": (64, 64), "zero_head": True, "log_std_bounds": (-5, 1), "log_std_squash": True},
+        critic={**network, "hidden": (128, 128)},
+        temperature={"initial": 0.01, "lr": 1.5e-3},
+        replay={"capacity": 100_000 if task.has_images else 1_000_000},
+        recurrent={"memory": True, "length": 16, "burn_in": 16, "lr": 1e-3},
+    )
 
 
 def _intervals(task: Task) -> dict[str, int]:

@@ -65,13 +65,13 @@ def test_a_mirror_function_that_drops_a_group_is_refused_at_construction():
         tiny(Sampled(OBS, ACTION), symmetry=[lambda obs, action: ({"policy": obs["policy"]}, action)])
 
 
-@pytest.mark.parametrize("shape", [(20, 20, 3), (3, 20, 20), (20, 20)])
+@pytest.mark.parametrize("shape", [(32, 16, 3), (3, 32, 16), (32, 16)])
 def test_shifts_reach_every_offset_and_move_a_samples_frames_as_one(shape):
     group = Group((), spaces.Box(0, 255, shape, np.uint8), 1)
-    images = torch.zeros(1500, 2, *shape, dtype=torch.uint8)
+    images = torch.zeros(600, 2, *shape, dtype=torch.uint8)
     (images.movedim(-1, 2) if group.channels_last else images)[..., 10, 10] = 255
     shifted = shift_images(images, group, 4, Random(0, "test", torch.device("cpu")))
     assert torch.equal(shifted[:, 0], shifted[:, 1])
     hits = (shifted.movedim(-1, 2) if group.channels_last else shifted).nonzero()[:, -2:]
     assert len(hits) == images.count_nonzero()
-    assert set(map(tuple, hits.tolist())) == {(row, column) for row in range(6, 15) for column in range(6, 15)}
+    assert set(map(tuple, hits.tolist())) == {(row, column) for row in range(6, 15) for column in range(8, 13)}

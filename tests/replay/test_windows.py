@@ -127,6 +127,15 @@ def test_every_stored_transition_is_drawn_equally_often_beside_episode_ends():
     assert max(counts.values()) < 1.15 * min(counts.values())
 
 
+def test_sequences_weigh_every_row_alike_so_a_chance_of_termination_is_not_biased():
+    world = World(rows=400, envs=1)
+    for _ in range(300):
+        world.step()
+    batch = world.sample(batch_size=64_000, recurrent={"memory": True, "length": 8, "burn_in": 2})
+    terminations = sum(terminated for _, terminated, _ in world.after.values()) / 300
+    assert (batch.weight * (batch.discount[:, 0] == 0)).mean() == pytest.approx(terminations, rel=0.1)
+
+
 def test_recency_draws_with_a_density_that_rises_linearly():
     world = World(rows=200, envs=1, length=10**6)
     for _ in range(100):

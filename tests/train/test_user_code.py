@@ -10,7 +10,7 @@ from torch import nn
 
 import supple
 from supple.train.callbacks import EVENTS
-from tests.support.agents import same_weights, tiny, weights
+from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import UNIT, Counter, Sampled
 
 
@@ -101,6 +101,14 @@ def test_plain_modules_are_trained_with_a_copy_for_each_critic(space):
         assert all(len(after[name]) == shape and not torch.equal(after[name], before[name]) for name in names)
     obs = env.observation_space.sample()
     np.testing.assert_array_equal(agent.predict(obs)[0], agent.predict(obs)[0])  # no dropout when acting
+
+
+def test_a_skipped_step_leaves_a_modules_statistics_as_they_were():
+    agent = tiny(Sampled(), critic={"encoder": Encoder}).learn(24)
+    before, batch = agent.value(np.ones(3), [0, 0]), trainer_of(agent).sampler.sample(1)[0]
+    batch.obs["obs"][0] = torch.nan
+    trainer_of(agent).updater(batch, 24)
+    np.testing.assert_array_equal(agent.value(np.ones(3), [0, 0]), before)
 
 
 @pytest.mark.parametrize(

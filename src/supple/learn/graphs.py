@@ -158,8 +158,8 @@ def cache_folder() -> Path:
 def _toolchain() -> str:
     """What a library's machine code depends on: the code that is traced, PyTorch, and the processor."""
     digest, package = hashlib.sha256(), Path(__file__).parent.parent
-    for source in sorted(path for folder in ("learn", "nets", "maths") for path in (package / folder).glob("*.py")):
-        digest.update(source.read_bytes())
-    digest.update((package / "data.py").read_bytes())
+    for pattern in ("learn/*.py", "nets/*.py", "maths/*.py", "spaces/*.py", "data.py"):
+        for source in sorted(package.glob(pattern)):
+            digest.update(source.read_bytes())
     processor = torch.cpu.get_capabilities()
     return f"{digest.hexdigest()} {torch.__version__} {sys.platform} {platform.machine()} {sorted(processor.items())}"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from supple.config import Config, Network
 from supple.data import Batch, Random, derive_seed, to_device
-from supple.errors import DivergenceError, warn
+from supple.errors import DivergenceError, FileError, warn
 from supple.learn.graphs import Graph
 from supple.learn.learner import Learner
 from supple.learn.steppers import is_traceable
@@ -25,9 +25,14 @@ TERMS = (
     *("q", "backup", "next_entropy", "critic_loss", "critic_ok", "edge_mass", "temperature_loss"),
     *("policy_action", "log_prob", "std", "actor_loss", "actor_ok", "alpha"),
 )
-# The settings that the update reads, less those that reach it as tensors. Runs that differ elsewhere share a graph.
-_TRACED = ("precision", "normalize_observations", "history", "actor", "critic", "temperature", "recurrent", "images")
-_NOT_TRACED = ("lr", "tau", "schedule", "end_factor", "delay", "target_period", "initial")
+# Settings that the update never reads, or gets as tensors or their shapes. Runs that differ only here share a graph.
+_NOT_TRACED = {
+    *("recipe", "env", "env_kwargs", "wrappers", "num_envs", "steps", "schedule_steps", "stop_at_return", "seed"),
+    *("label", "init_from", "device", "threads", "compile", "eval_every", "eval_episodes", "checkpoint_every"),
+    *("resume_episodes", "log_every", "log_info", "progress", "gamma", "n_step", "learning_starts", "random_steps"),
+    *("updates_per_step", "overlap", "reward_scale", "symmetry", "replay", "exploration"),
+    *("lr", "tau", "schedule", "end_factor", "delay", "target_period", "initial"),
+}
 
 
 class Updater:
@@ -62,8 +67,7 @@ class Updater:
         inputs = (batch, self.draw_noise(len(batch.weight)), self.rates(step))
         terms = self._run_compiled(inputs, *due, with_terms) if self.is_compiled and any(due) else None
         if terms is None:
-            with torch.enable_grad(), self._training_mode():
-                terms = update(self.learner, *inputs, *due)
+            terms = self._run_eagerly(inputs, *due)
         self.count += 1
         return terms
 
@@ -73,11 +77,22 @@ class Updater:
             self.graphs[kind] = Graph(self.learner, partial(_flat_update, kind=kind), f"{self.identity} {kind}")
         return self.graphs[kind]
 
+    def _run_eagerly(self, inputs: tuple[Batch, Noise, Rates], critic_due: bool, actor_due: bool) -> Terms:
+        # Users' modules may keep statistics, as BatchNorm does, which a skipped step has to leave as they were.
+        nets = (self.learner.actor, self.learner.critic) if self.has_user_code else ()
+        statistics = [(buffer, buffer.clone()) for net in nets for buffer in net.buffers()]
+        with torch.enable_grad(), self._training_mode():
+            terms = update(self.learner, *inputs, critic_due, actor_due)
+        if statistics and not all(terms.get(name, True) for name in ("critic_ok", "actor_ok")):
+            for buffer, before in statistics:
+                buffer.copy_(before)
+        return terms
+
     def _run_compiled(self, inputs: Any, critic_due: bool, actor_due: bool, with_terms: bool) -> Terms | None:
         graph = self.graph(critic_due, actor_due, with_terms)
         try:
             outputs = graph(*inputs)
-        except RuntimeError as error:
+        except (RuntimeError, FileError) as error:
             if graph.runner is not None:
                 raise
             warn(f"Compiling the update failed, so it runs eagerly; compile=False skips the attempt. {error!s:.500}")
@@ -188,7 +203,7 @@ def _flat_update(learner: Learner, batch: Batch, noise: Noise, rates: Rates, kin
 
 def graph_identity(learner: Learner, spaces: Spaces) -> str:
     stored = to_stored(learner.config)
-    traced = {name: stored[name] for name in _TRACED}
+    traced = {name: value for name, value in stored.items() if name not in _NOT_TRACED}
     for section in ("actor", "critic", "temperature"):
         traced[section] = {name: value for name, value in stored[section].items() if name not in _NOT_TRACED}
     return json.dumps([traced, learner.temperature.is_learned, spaces.to_stored() | {"num_envs": None}])

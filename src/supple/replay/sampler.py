@@ -62,15 +62,14 @@ class Sampler:
         return Batch(obs, action, reward, discount, next_obs, (steps > 0).float())
 
     def sequences(self, row: Tensor, env: Tensor) -> Batch:
-        """Around each row, `length` rows to learn from, after up to `burn_in` rows that warm up the state.
+        """From each row on, `length` rows to learn from, after up to `burn_in` rows that warm up the state.
 
         A sequence starts no earlier than its segment, so all padding lies at the end, where it changes nothing.
         """
         ring, settings = self.ring, self.config.recurrent
-        available = self._linked(row, env, settings.length + settings.burn_in).sum(-1)
-        lead = self.random.integers(settings.length, len(row)).minimum(available)
-        warm = (available - lead).clamp(max=settings.burn_in)
-        start, env = (row - lead - warm)[:, None], env[:, None]
+        earlier = self._linked(row, env, max(settings.length, settings.burn_in)).sum(-1)
+        warm = earlier.clamp(max=settings.burn_in)
+        start, env = (row - warm)[:, None], env[:, None]
         times = start + self._range(settings.burn_in + settings.length + self.config.n_step)
         previous = ring.slot(times - 1, env)
         obs = self._gather(ring.slot(times, env))
@@ -78,10 +77,12 @@ class Sampler:
 
         rows = warm[:, None] + self._range(settings.length)
         slots = ring.slot(start + rows, env)
-        inside = ring.is_transition[slots].cummin(1).values
+        # Fewer sequences cover a segment's first rows. Their weight makes up for it, so that all rows count alike.
+        covering = (earlier[:, None] + 1 + self._range(settings.length)).clamp(max=settings.length)
+        weight = ring.is_transition[slots].cummin(1).values / covering
         reward, discount, steps = self._returns(start + rows, env)
         action, reward, discount = (x.flatten(0, 1) for x in (ring.action[slots], reward, discount))
-        return Batch(obs | {ROWS: rows}, action, reward, discount, obs | {ROWS: rows + steps}, inside.flatten().float())
+        return Batch(obs | {ROWS: rows}, action, reward, discount, obs | {ROWS: rows + steps}, weight.flatten())
 
     def _returns(self, row: Tensor, env: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         ring = self.ring

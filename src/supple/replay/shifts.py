@@ -12,7 +12,8 @@ def shift_images(images: Tensor, group: Group, most: int, random: Random) -> Ten
     height_axis = images.ndim - (3 if group.channels_last else 2)
     for axis in (height_axis, height_axis + 1):
         size = images.shape[axis]
-        offset = random.integers(2 * most + 1, len(images), 1) - most
+        reach = min(most, size // 8)  # a small grid would lose its meaning
+        offset = random.integers(2 * reach + 1, len(images), 1) - reach
         index = (torch.arange(size, device=images.device) + offset).clamp(0, size - 1)
         shape = [len(images), *(size if other == axis else 1 for other in range(1, images.ndim))]
         images = images.gather(axis, index.view(shape).expand_as(images))

@@ -79,10 +79,8 @@ def _from_maps(mirror: Mirror, groups: Groups, actions: ActionMap, where: str, d
     _check_bounds(action_map, actions, where)
 
     def reflect(obs: Obs, action: Tensor) -> tuple[Obs, Tensor]:
-        mirrored = obs | {name: permute(obs[name]) for name, permute in maps.items()}
-        return mirrored, actions.to_env(action_map(actions.from_env(action))) if actions.discrete else action_map(
-            action
-        )
+        action = actions.to_env(action_map(actions.from_env(action))) if actions.discrete else action_map(action)
+        return obs | {name: permute(obs[name]) for name, permute in maps.items()}, action
 
     return reflect
 

@@ -55,7 +55,12 @@ class ActionMap(nn.Module):
 
     def read(self, action: Any, rows: int, is_batch: bool) -> Tensor:
         """The caller's action, in the environment's units, as [rows, ...]."""
-        tensor = copy_as_tensor(action, torch.int64 if self.discrete else torch.float32)
+        try:
+            tensor = copy_as_tensor(action, torch.int64 if self.discrete else torch.float32)
+        except (TypeError, ValueError):
+            raise SpaceError(
+                f"The action {action!r:.80} is not an array of numbers. Of `predict`'s pair, pass the first."
+            ) from None
         expected = (rows, *self.shape) if is_batch else self.shape
         if tensor.shape != expected and not (tensor.numel() == 1 == np.prod(expected)):
             raise SpaceError(f"The action has the shape {tuple(tensor.shape)}, but {expected} was expected.")

@@ -81,7 +81,9 @@ class Group:
 
     def is_batch(self, value: Any) -> bool:
         if self.kind != "sequence":
-            return (value.ndim if hasattr(value, "ndim") else np.ndim(value)) > len(self.shape)
+            if isinstance(value, tuple) and any(isinstance(part, dict) for part in value):
+                raise SpaceError("The observation is a tuple. `reset` returns (obs, info): pass only the first.")
+            return (value.ndim if hasattr(value, "ndim") else _list_depth(value)) > len(self.shape)
         return _list_depth(value) > 1 + len(self.space.feature_space.shape or ())
 
     def tensors(self, values: Any) -> Obs:
