@@ -38,7 +38,7 @@ def feed(session, rows):
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_onnx_runtime_equals_predict_over_an_episode(kind, tmp_path, record_property):
+def test_onnx_runtime_equals_predict_over_an_episode(kind, tmp_path):
     agent, path = make_agent(kind), tmp_path / "policy.onnx"
     observations, actions, _ = KINDS[kind]
     before = weights(agent)
@@ -71,7 +71,7 @@ def test_onnx_runtime_equals_predict_over_an_episode(kind, tmp_path, record_prop
             assert action.shape == expected.shape
             gaps.append(np.max(np.abs(action - expected) / span))
             seen.update(action.ravel().tolist())
-    record_property("gap", max(gaps))
+    print(f"largest difference: {max(gaps):.1e}")
     assert max(gaps) <= 1e-5
     assert len(seen) > (1 if isinstance(actions, spaces.Discrete) else 20), "a constant policy would prove nothing"
 
@@ -107,12 +107,13 @@ class Counting(Branching):
         pytest.param(FixedBatch, "only one batch size", marks=pytest.mark.slow),
     ],
 )
-def test_a_wrong_graph_is_refused_and_the_old_file_stays(network, reason, tmp_path):
+def test_a_wrong_graph_is_refused_and_the_old_file_stays(network, reason, tmp_path, capsys):
     path = tmp_path / "policy.onnx"
     path.write_bytes(b"old")
     with pytest.raises(supple.SuppleError, match=reason):
         tiny(Sampled(), actor={"network": network}).policy.export_onnx(path)
     assert path.read_bytes() == b"old"
+    assert capsys.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("metadata", [{"supple": 1}, {"thing": object()}, ["a"]])

@@ -1,10 +1,11 @@
 """A plain module to one ONNX file, and the check that ONNX Runtime acts as the module does."""
 
+import io
 import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import numpy as np
@@ -157,11 +158,11 @@ def _runtime_errors() -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals. Whether the file is right is for the check to say."""
+    """The exporter warns of its internals, and prints graphs. Whether the file is right is for the check to say."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

@@ -4,6 +4,7 @@ import copy
 import json
 import zlib
 from collections.abc import Mapping
+from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from supple import __version__, export, storage
+from supple import export, storage
 from supple.config import Config
 from supple.data import Obs, Random, copy_as_tensor, to_device, where_rows
 from supple.errors import FileError, SettingError, SpaceError
@@ -130,8 +131,14 @@ class Policy(nn.Module):
         Returns the largest difference seen, as a share of the action's range. `metadata` goes into the file, as JSON
         where a value is not text.
         """
-        about = {"version": __version__, "env": self.trained_in["env"], "step": self.step_count, "score": self.score}
-        properties = _as_properties(metadata) | {"supple": json.dumps(about | {"spaces": self.spaces.to_stored()})}
+        about = {
+            "version": version("supple"),
+            "env": self.trained_in["env"],
+            "step": self.step_count,
+            "score": self.score,
+            "spaces": self.spaces.to_stored(),
+        }
+        properties = _as_properties(metadata) | {"supple": json.dumps(about)}
         # Tracing swaps a module's weights, and an agent may be learning with these.
         twin = Policy(copy.deepcopy(self.actor).cpu(), self.spaces, self.config)
         model, gap = export.checked_model(twin, twin._act, twin.actor.encoder, twin.actions, properties)

@@ -3,8 +3,10 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import ClassVar
 
+import gymnasium
 import imageio.v2 as imageio
 import numpy as np
 import pytest
@@ -97,10 +99,24 @@ def test_mistakes_get_one_message(env, arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_a_policy_from_envpool_is_filmed_in_gymnasiums_task():
+    save("envpool:Pendulum-v1")
+    assert main(["play", ".", "--video", "a.mp4", "--max-steps", "3"]) == 0
+    assert read_video("a.mp4")[0].shape == (3, 500, 500, 3)
+
+
+class FarAhead(gymnasium.Wrapper):
+    def reset(self, **keywords):
+        result = self.env.reset(**keywords)
+        self.unwrapped.data.qpos[0] = 10
+        return result
+
+
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")
-def test_mujoco_is_filmed_with_no_screen_even_if_envpool_trained_it():
-    save("envpool:Hopper-v5")
-    command = [sys.executable, "-m", "supple", "play", ".", "--video", "a.mp4", "--max-steps", "5"]
+def test_mujoco_is_filmed_with_no_screen_and_the_camera_follows_the_robot():
+    save("Hopper-v5", wrappers=FarAhead)
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    command = [sys.executable, "-m", "supple", "play", ".", "--video", "a.mp4", "--max-steps", "5", "--trust-code"]
     result = subprocess.run(command, env=os.environ, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     frames, rate = read_video("a.mp4")

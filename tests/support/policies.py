@@ -63,7 +63,7 @@ KINDS = {
         spaces.Box(-1, 3, (2, 2), np.float64),
         {"recurrent": {**SMALL, "memory": True}, "actor": {"encoder": Joined, "network": Gated}},
     ),
-    "discrete observation": (spaces.Discrete(5), spaces.Discrete(3), {}),
+    "discrete observation": (spaces.Discrete(5), spaces.Discrete(3), {"actor": {"activation": "tanh"}}),
     "groups": (NESTED, UNEVEN, {"actor": {"norm": "layer", "activation": "silu"}}),
     "image": (IMAGE, UNEVEN, {"actor": {"activation": "gelu"}}),
     "history": (OFFSET, UNEVEN, {"history": 4, "actor": {"activation": "mish"}}),
@@ -84,8 +84,10 @@ def make_agent(kind):
     agent = tiny(Short(observations, actions), **shared, **settings).learn(30)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for weight in agent.policy.parameters():
+        for name, weight in agent.policy.named_parameters():
             weight += 0.15 * torch.randn(weight.shape, generator=generator)
+            if "bias" in name and isinstance(actions, spaces.Discrete):
+                weight.zero_()  # or one action would always win
     return agent
 
 

@@ -19,29 +19,74 @@ from supple.errors import EnvError, SuppleError, import_extra
 MOST_FRAMES_A_SECOND = 40  # faster tasks skip frames: drawing one in software takes far longer than a step
 
 
-class WindowClosed(Exception):
-    """The user has seen enough."""
+class WindowClosed(BaseException):
+    """The user has seen enough. Like Ctrl-C, it is no error."""
 
 
 class Watched(gymnasium.Wrapper):
     """An environment that draws its own window."""
 
+    viewer: Any = None
+
     def reset(self, **keywords: Any) -> Any:
         with explaining_failure():
-            return self.env.reset(**keywords)
+            result = self.env.reset(**keywords)
+        if self.viewer is None:
+            renderer = _mujoco_renderer(self.env)
+            self.viewer = getattr(renderer, "viewer", None)
+            if getattr(self.viewer, "window", None):
+                _prepare_mujoco_window(renderer)
+        return result
 
     def step(self, action: Any) -> Any:
         due = time.monotonic() + 1 / steps_a_second(self.env)
         result = self.env.step(action)
         time.sleep(max(due - time.monotonic(), 0))
-        # Gymnasium's MuJoCo viewer would go on drawing into the window after it has gone.
-        viewer: Any = getattr(getattr(self.unwrapped, "mujoco_renderer", None), "viewer", None)
-        if getattr(viewer, "window", None):
-            glfw = import_extra("glfw", "mujoco")
-            glfw.set_error_callback(None)
-            if not glfw.get_current_context() or glfw.window_should_close(viewer.window):
-                raise WindowClosed
         return result
+
+
+def _mujoco_renderer(env: gymnasium.Env) -> Any:
+    return getattr(env.unwrapped, "mujoco_renderer", None)
+
+
+def _following_camera(renderer: Any) -> int | None:
+    """The model's camera that follows the robot. Gymnasium 1.4 leaves it unused, so the robot runs out of sight."""
+    if getattr(renderer, "camera_id", None) != -1:  # no MuJoCo, or the user has chosen a camera
+        return None
+    return next((index for index in range(renderer.model.ncam) if renderer.model.camera(index).name == "track"), None)
+
+
+def _frame(env: gymnasium.Env) -> Any:
+    renderer = _mujoco_renderer(env)
+    if (camera := _following_camera(renderer)) is None:
+        return env.render()
+    renderer.camera_id = camera
+    frame = env.render()
+    renderer.camera_id = -1  # a policy that sees pictures needs the view that it was trained on
+    return frame
+
+
+def _prepare_mujoco_window(renderer: Any) -> None:
+    viewer = renderer.viewer
+    viewer._hide_menu = True  # it covers the robot; H shows it
+    if (camera := _following_camera(renderer)) is not None:
+        viewer.cam.type = import_extra("mujoco", "mujoco").mjtCamera.mjCAMERA_TRACKING
+        viewer.cam.trackbodyid = renderer.model.cam_bodyid[camera]
+    _stop_on_closing(viewer.window)
+
+
+def _stop_on_closing(window: Any) -> None:
+    """Gymnasium's MuJoCo viewer would destroy its window and go on using it, which crashes the process."""
+    glfw = import_extra("glfw", "mujoco")
+
+    def on_close(window: Any) -> None:
+        raise WindowClosed  # glfw passes it on, out of the step
+
+    def on_key(window: Any, key: int, *rest: int) -> None:
+        on_close(window) if key == glfw.KEY_ESCAPE else viewers_own(window, key, *rest)
+
+    viewers_own = glfw.set_key_callback(window, on_key)
+    glfw.set_window_close_callback(window, on_close)
 
 
 class Filmed(gymnasium.Wrapper):
@@ -57,7 +102,7 @@ class Filmed(gymnasium.Wrapper):
         result = self.env.step(action)
         if self.steps % self.stride == 0:
             with explaining_failure():
-                frame = self.env.render()
+                frame = _frame(self.env)
             if not isinstance(frame, np.ndarray) or frame.ndim not in (2, 3):
                 raise EnvError("The environment's `render` should return an image under render_mode='rgb_array'.")
             # H.264 needs even sides.

@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from supple.data import leaves, map_tensors
 
-# `torch.<name>` takes the recorded arguments and `out`. Any other call works too, at the cost of a copy.
-_TAKE_OUT = {"add", "sub", "mul", "div", "addmm", "addcmul", "sqrt", "rsqrt", "square", "mean", "tanh", "clamp", "cat"}
+# These take the recorded arguments and `out`. Any other call works too, at the cost of a copy.
+_NAMES = ("add", "sub", "mul", "div", "addmm", "addcmul", "sqrt", "rsqrt", "square", "mean", "tanh", "clamp", "cat")
+_WITH_OUT = {name: getattr(torch, name) for name in _NAMES}
+_WITH_OUT["relu"] = lambda x, *, out, inplace=False: torch.clamp_min(x, 0, out=out)
 
 
 class Tape:
@@ -78,8 +80,8 @@ class _Recorder(TorchFunctionMode):
         is_new = any(tensor.untyped_storage().data_ptr() not in memory for tensor in leaves(result))
         if _versions(given) != before:  # it works in place
             self.calls.append(partial(function, *args, **kwargs))
-        elif is_new and function.__name__ in _TAKE_OUT:
-            self.calls.append(partial(getattr(torch, function.__name__), *args, **kwargs, out=result))
+        elif is_new and function.__name__ in _WITH_OUT:
+            self.calls.append(partial(_WITH_OUT[function.__name__], *args, **kwargs, out=result))
         elif is_new:
             self.calls.append(partial(_run_into, leaves(result), partial(function, *args, **kwargs)))
         return result

@@ -71,6 +71,8 @@ def differing(runs: Sequence[Run]) -> list[str]:
 
 
 def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"  # a sweep's 0.9400000000000001
     return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

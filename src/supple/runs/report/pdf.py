@@ -90,7 +90,7 @@ class _Sheets:
         self.y -= height
 
     def charts(self, heading: str, charts: list[Chart], legend: list[tuple[str, str]]) -> None:
-        self.heading(heading, followed_by=CHART + len(legend) * LINE)
+        self.heading(heading, followed_by=CHART + min(len(legend), 4) * LINE)
         for first in range(0, len(charts), 2):
             if self.make_room(CHART) or not first:
                 self._legend(legend)
