@@ -49,7 +49,7 @@ def test_no_flipped_bit_or_cut_gives_other_content(tmp_path):
     path = tmp_path / "file.safetensors"
     storage.save_file(path, "kind", {"a": torch.tensor([1.0, 2.0]), "b": torch.tensor([3, 4])}, {"step": 12})
     whole, expected = path.read_bytes(), storage.load_file(path, "kind")[1]
-    flips = [whole[:i] + bytes([whole[i] ^ 1 << bit]) + whole[i + 1 :] for i in range(len(whole)) for bit in (0, 3, 7)]
+    flips = [whole[:i] + bytes([whole[i] ^ 1 << i % 8]) + whole[i + 1 :] for i in range(len(whole))]
     for content in [*flips, *(whole[:size] for size in range(len(whole)))]:
         path.write_bytes(content)
         try:

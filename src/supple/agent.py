@@ -107,7 +107,7 @@ class Agent:
                 undo.callback(folder.release)
                 if folder.path.exists():
                     folder.claim()
-            checkpoint = source and source.load()
+            checkpoint = source.load() if source else None
             setup = (
                 stored_setup(checkpoint, env, asked, eval_env, trust_code)
                 if checkpoint

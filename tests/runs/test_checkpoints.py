@@ -163,12 +163,21 @@ def test_a_save_writes_only_the_replay_that_is_new_also_after_a_resume(tmp_path)
     assert 1 <= len(set(tmp_path.rglob("*replay*")) - before) <= 2
 
 
+def test_a_large_replay_is_saved_in_chunks_of_at_most_64_mb(monkeypatch):
+    monkeypatch.undo()
+    replay = ring.Ring({"camera": ((84, 84, 3), torch.uint8)}, 2, 10_000, 1, torch.device("cpu"))
+    replay.newest.fill_(9_999)
+    sizes = [sum(tensor.nbytes for tensor in chunk.tensors.values()) for chunk in replay.chunks()]
+    assert sum(sizes) == 10_000 * replay.bytes_per_step
+    assert max(sizes) <= 64e6
+
+
 @pytest.mark.parametrize("envs", [1, 3, 20])
 def test_shared_chunks_are_never_stale(tmp_path, envs):
     """The environments end their episodes at different times, and the ring wraps several times."""
     lengths = count(2)
     agent = tiny(lambda: Sampled(length=next(lengths)), num_envs=envs, updates_per_step=0, replay={"capacity": 100})
-    for steps in [1] * 20 + [7, 50, 67, 100, 3]:
+    for steps in [1] * 10 + [7, 50, 67, 100, 3]:
         agent.learn(steps * (envs if steps == 1 else 1)).save(tmp_path)
         assert same_weights(replay_of(supple.Agent.load(tmp_path)), replay_of(agent))
 

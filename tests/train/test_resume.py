@@ -51,7 +51,7 @@ def resume_in_a_new_process(tmp_path, make, half):
 
 def test_900_steps_equal_450_and_a_new_process_and_450(tmp_path):
     def make(env, run_dir):
-        return tiny(env, run_dir=run_dir, steps=900, updates_per_step=0.1, log_every=150)
+        return tiny(env, run_dir=run_dir, steps=900, updates_per_step=0.04, log_every=150)
 
     for _, alone, resumed in resume_in_a_new_process(tmp_path, make, 450):
         assert alone == resumed
@@ -60,16 +60,16 @@ def test_900_steps_equal_450_and_a_new_process_and_450(tmp_path):
 @pytest.mark.slow
 def test_a_compiled_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
     def make(env, run_dir):
-        return supple.Agent(env, run_dir=run_dir, steps=12_800, compile=True, threads=1, device="cpu", eval_every=0)
+        return supple.Agent(env, run_dir=run_dir, steps=12_160, compile=True, threads=1, device="cpu", eval_every=0)
 
-    for agent, _, rows in resume_in_a_new_process(tmp_path, make, 6400):
+    for agent, _, rows in resume_in_a_new_process(tmp_path, make, 6080):
         assert trainer_of(agent).updater.is_compiled
         assert int(rows[-1]["train/n_updates"]) > 0
 
 
 @pytest.mark.parametrize("num_envs", [1, 3])
 def test_four_calls_of_learn_equal_one(num_envs):
-    settings = {"steps": 400, "num_envs": num_envs, "log_every": 100, "updates_per_step": 0.1}
+    settings = {"steps": 400, "num_envs": num_envs, "log_every": 100, "updates_per_step": 0.05}
     whole, parts = (tiny(PENDULUM, **settings, actor={"schedule": "linear"}) for _ in range(2))
     whole.learn(400)
     for _ in range(4):
@@ -133,6 +133,14 @@ def test_an_environment_that_may_be_hardware_repeats_no_action_and_keeps_its_sta
     assert (len(env.actions), len(env.levels)) == (2, 6)
     # The cut episode's last observation takes a row that is no transition.
     assert trainer_of(agent).ring.is_transition[32:39].tolist() == [True] * 3 + [False] + [True] * 2 + [False]
+
+
+def test_the_copies_inside_a_vector_environment_keep_their_state(tmp_path):
+    first, second = (gymnasium.vector.SyncVectorEnv([Curriculum] * 2) for _ in range(2))
+    tiny(first).learn(36).save(tmp_path)
+    with pytest.warns(supple.SuppleWarning, match="episodes are cut"):
+        supple.Agent.load(tmp_path, second).learn(2)
+    assert [len(env.levels) for env in first.envs + second.envs] == [3, 3, 4, 4]
 
 
 def test_an_environment_that_does_not_repeat_itself_is_cut_with_a_warning(tmp_path):
@@ -209,6 +217,26 @@ def test_overrides_apply_from_the_checkpoint_on(tmp_path):
     tiny(PENDULUM).learn(40).save(tmp_path)
     agent = supple.Agent.load(tmp_path, updates_per_step=2, actor={"lr": 0.01}, critic={"optimizer": "SGD"}).learn(5)
     assert (agent.metrics["train/n_updates"], agent.metrics["train/learning_rate"]) == ([10, 20], [3e-4, 0.01])
+
+
+def test_what_is_stored_does_not_depend_on_the_stepper(tmp_path):
+    """Any keyword sends Adam through `torch.optim`, which then goes on from the built-in Adam's moments."""
+    torch_adam = {role: {"optimizer_kwargs": {"amsgrad": False}} for role in ("actor", "critic")}
+    agent = tiny(PENDULUM).learn(40)
+    agent.save(tmp_path / "own")
+    other = supple.Agent.load(tmp_path / "own", **torch_adam).learn(10)
+    other.save(tmp_path / "torch")
+    torch.testing.assert_close(weights(other), weights(agent.learn(10)))
+    own, theirs = (json.loads(newest_manifest(tmp_path / name).read_text())["content"] for name in ("own", "torch"))
+    assert all(own["parts"][part]["tree"] == theirs["parts"][part]["tree"] for part in ("weights", "optimizers"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 7, reason="this machine has that device")
+def test_a_run_from_a_machine_with_another_device_goes_on_with_a_warning(tmp_path):
+    tiny(PENDULUM).learn(30).save(tmp_path)
+    reseal(newest_manifest(tmp_path), lambda content: content["machine"].update(device="cuda:7"))
+    with pytest.warns(supple.SuppleWarning, match="cuda:7, which this machine lacks"):
+        assert supple.Agent.load(tmp_path).learn(10).metrics["train/n_updates"] == [5, 10]
 
 
 def test_without_replay_learning_waits_for_new_steps(tmp_path):

@@ -143,9 +143,9 @@ def _entries(yaml: YAML, section: MappingNode, prefix: str, source: str) -> dict
             raise SettingError(f"{_place(source, key)}: a setting's name should be plain text.")
         head, marker, keyword = re.sub(r"-kwargs\.", "_kwargs.", prefix + key.value).partition("_kwargs.")
         name = head.replace("-", "_") + marker + keyword
-        found = {name: (key, value)}
-        if name in sections and (isinstance(value, MappingNode) or value.tag == _NULL):
-            found |= _entries(yaml, value, f"{name}.", source) if isinstance(value, MappingNode) else {}
+        found: dict[str, tuple[Node, Node]] = {name: (key, value)}
+        if name in sections and isinstance(value, MappingNode):
+            found |= _entries(yaml, value, f"{name}.", source)
         for repeated in sorted(found.keys() & own):
             raise SettingError(
                 f"{_place(source, found[repeated][0])}: `{repeated:.80}` is repeated; line "

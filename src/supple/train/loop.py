@@ -283,7 +283,7 @@ class Loop:
 
     def save(self, checkpoints: Checkpoints | None = None, *, replay: bool = True, optimizers: bool = True) -> None:
         """To `checkpoints`, or else to the run's own folder."""
-        own = self.folder and self.folder.checkpoints
+        own = self.folder.checkpoints if self.folder else None
         target = checkpoints or own
         assert target is not None
         if self._is_skipping() and target.manifests():
