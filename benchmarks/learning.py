@@ -43,13 +43,15 @@ WEATHER = PUCK | {"env": partial(Puck, weather=2.0), "steps": 1500, "updates_per
 FEW_STEPS = PUCK | {"steps": 240, "updates_per_step": 4}
 
 CASES = {
-    "pendulum/sprint": PENDULUM,
-    "pendulum/sac": PENDULUM | EAGER | {"recipe": "sac"},
-    **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name} for name in ("td3", "ddpg", "tqc")},
+    "pendulum/sprint": PENDULUM | EAGER | {"stop_at_return": -170},
+    "pendulum/sac": PENDULUM | EAGER | {"recipe": "sac", "stop_at_return": -180},
+    # Its early policies fail from a few starts, which ten episodes often miss.
+    "pendulum/td3": PENDULUM | NARROW | {"recipe": "td3", "eval_episodes": 30},
+    **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name} for name in ("ddpg", "tqc")},
     **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "eval_every": 200} for name in ("redq", "droq")},
     "pendulum/fast_sac": PENDULUM | SMALL_FAST_SAC | EAGER | {"steps": 100_000, "eval_every": 4000},
     "pendulum/recurrent_sac": PENDULUM | {"recipe": "recurrent_sac", "eval_every": 2000},
-    "cartpole/sprint": CARTPOLE,
+    "cartpole/sprint": CARTPOLE | EAGER,
     "cartpole/sac": CARTPOLE | NARROW | {"recipe": "sac"},
     "cheetah/fast_sac": SMALL_FAST_SAC | {"env": "envpool:HalfCheetah-v4", "steps": 10**6, "stop_at_return": 3000},
     "weather/privileged": WEATHER,

@@ -39,7 +39,7 @@ def hide_velocities(env):
 class Puck(gymnasium.Env):
     """A puck is slid to a random target. The reward is minus their distance, plus `weather` times a random draw.
 
-    Only the group `critic` shows the draw, which no action can change. The task is the same mirrored in x or in y.
+    Only the group `critic` shows the draw, which holds for an episode. The task is the same mirrored in x or in y.
     """
 
     observation_space = spaces.Dict(
@@ -54,13 +54,13 @@ class Puck(gymnasium.Env):
         self.weather = weather
 
     def observe(self):
-        self.draw = self.weather * self.np_random.normal()
         state = np.concatenate([self.position, self.target])
         return {"policy": state.astype(np.float32), "critic": np.array([self.draw], np.float32)}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         (self.position, self.target), self.t = self.np_random.uniform(-1, 1, (2, 2)), 0
+        self.draw = self.weather * self.np_random.normal()
         return self.observe(), {}
 
     def step(self, action):

@@ -24,10 +24,11 @@ from supple.settings.tree import Tree, merge
 from supple.settings.yaml_file import dump_settings
 from supple.spaces import Groups, Spaces
 from supple.train import snapshots
+from supple.train.asking import asked_settings
 from supple.train.callbacks import Callback, Callbacks
 from supple.train.evaluation import Evaluation, evaluate
 from supple.train.loop import Loop
-from supple.train.setup import asked_settings, new_setup, open_for_evaluation, stored_setup
+from supple.train.setup import new_setup, open_for_evaluation, stored_setup
 
 AnyPath = str | PathLike[str]
 
@@ -51,7 +52,7 @@ class Agent:
         callbacks: Iterable[Callback] = (),
         **overrides: Any,
     ) -> None:
-        asked = asked_settings(recipe, overrides)
+        asked = asked_settings(env, recipe, overrides)
         folder = None if run_dir is None else RunFolder(Path(run_dir))
         if resume and folder is None:
             raise SettingError("`resume` needs a `run_dir` to resume from.")
@@ -121,7 +122,7 @@ class Agent:
             elif fill is not None:  # another library's weights
                 fill(loop.trainer.learner)
             elif loop.config.init_from:
-                snapshots.start_from(loop.trainer.learner, Path(loop.config.init_from))
+                snapshots.start_from(loop.trainer.learner, setup.spaces, Path(loop.config.init_from))
             if folder is not None:
                 folder.claim()
                 if source is not folder.checkpoints and folder.checkpoints.manifests():
@@ -194,13 +195,13 @@ class Agent:
         Where there is no second environment, it borrows the training one, whose unfinished episodes are cut.
         """
         loop = self._loop
-        seed = derive_seed(self.config.seed, "evaluate", self.step_count) if seed is None else seed
+        seed = derive_seed(self.config.seed, "evaluate", self.step_count) if seed is None else Config(seed=seed).seed
         with self._threads(), ExitStack() as stack:
             if env is None:
                 self._refuse_if_closed()
                 return loop.evaluate(episodes, seed, deterministic)
-            if env is loop.env or env is getattr(loop.env, "unwrapped", None):
-                loop.obs = None
+            if getattr(env, "unwrapped", env) is getattr(loop.env, "unwrapped", loop.env):
+                loop.lend_envs()
             envs = open_for_evaluation(env, loop.trainer.spaces, self.config)
             stack.callback(envs.close)
             return evaluate(self.policy, envs, episodes, seed, deterministic)
@@ -209,16 +210,16 @@ class Agent:
         """An exploring action, for your own loop. An episode that `observe` saw end starts anew by itself."""
         trainer = self._loop.trainer
         tensors, is_batch, device = self._read(self.policy.groups, obs)
-        if episode_start is not None:
-            self._loop.cut(read_flags(episode_start, trainer.spaces.num_envs, trainer.device))
+        starts = None if episode_start is None else read_flags(episode_start, trainer.spaces.num_envs, trainer.device)
         with self._threads():
-            return trainer.actions.answer(trainer.actions.to_env(trainer.act(tensors)), is_batch, device)
+            return trainer.actions.answer(trainer.actions.to_env(self._loop.act(tensors, starts)), is_batch, device)
 
     def observe(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any) -> None:
         """Stores one step of each environment. `action` is the one really executed, and `next_obs` where it led.
 
         An `obs` that is not the previous `next_obs` cuts the trajectory.
         """
+        self._refuse_if_closed()
         trainer, rows = self._loop.trainer, self._loop.trainer.spaces.num_envs
         before, is_batch, _ = self._read(trainer.groups, obs)
         device = next(iter(before.values())).device
@@ -233,7 +234,7 @@ class Agent:
         with self._threads():
             self._loop.observe(before, taken, Step(after, after, rewards, flags[0], flags[1], flags[2], rows, {}))
 
-    def update(self, max_updates: int | None = None) -> dict[str, float]:
+    def update(self, *, max_updates: int | None = None) -> dict[str, float]:
         """Runs the updates that are due, then any logging, evaluation and saving. Returns those updates' metrics."""
         self._refuse_if_closed()
         loop, updater = self._loop, self._loop.trainer.updater

@@ -128,7 +128,7 @@ class Random:
     """A named random stream on a device."""
 
     def __init__(self, seed: int, stream: str, device: torch.device) -> None:
-        self.device = device
+        self.seed, self.device = seed, device
         self.generator = torch.Generator(device).manual_seed(derive_seed(seed, stream))
 
     def normal(self, *shape: int) -> Tensor:
@@ -141,9 +141,11 @@ class Random:
         return torch.randint(high, shape, generator=self.generator, device=self.device)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"device": self.device.type, "state": self.generator.get_state()}
+        return {"seed": self.seed, "device": self.device.type, "state": self.generator.get_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["seed"] != self.seed:  # a run that is loaded with another seed branches off
+            return
         if state["device"] == self.device.type:
             self.generator.set_state(state["state"])
         else:  # Each kind of device has its own generator, so the old stream can only seed the new one.

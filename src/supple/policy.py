@@ -57,7 +57,8 @@ class Policy(nn.Module):
         self.trained_in = config.model_dump(mode="json", include={"env", "env_kwargs", "wrappers"})
         self.device = actor.head.weight.device
         self.random = Random(config.seed, "predict", self.device)
-        self._identity = zlib.crc32(json.dumps([config.seed, self.state_size, str(self.layout)]).encode())
+        shapes = {name: weight.shape for name, weight in actor.named_parameters()}
+        self._identity = zlib.crc32(repr((config.seed, self.state_size, self.layout, shapes)).encode())
         # A user's module may branch on its input, which a tape cannot follow.
         self._may_tape = self.device.type == "cpu" and config.actor.encoder is None and config.actor.network is None
         self._tapes: dict[bool, Tape] = {}
@@ -81,10 +82,11 @@ class Policy(nn.Module):
         tensors, is_batch, device = self.groups.read(obs)
         rows = len(tensors[self.groups[0].name])
         noise = None if deterministic else self.random.normal(rows, self.actions.size)
-        action, values = self._act(tensors, self._carried(state, episode_start, rows), noise)
+        action, values = self.advance(tensors, self._carried(state, episode_start, rows), noise)
         return self.actions.answer(action, is_batch, device), State(values, self._identity) if self.state_size else None
 
-    def _act(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, ...]:
+    def advance(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Provisional. `forward` with no gradient, by the fastest way."""
         inputs = (obs if self.device.type == "cpu" else to_device(obs, self.device), state, noise)
         if self._may_tape and state.shape[0] == 1:
             # The tape is taken out while it plays, so that another thread records its own.
@@ -141,7 +143,7 @@ class Policy(nn.Module):
         properties = _as_properties(metadata) | {"supple": json.dumps(about)}
         # Tracing swaps a module's weights, and an agent may be learning with these.
         twin = Policy(copy.deepcopy(self.actor).cpu(), self.spaces, self.config)
-        model, gap = export.checked_model(twin, twin._act, twin.actor.encoder, twin.actions, properties)
+        model, gap = export.checked_model(twin, twin.advance, twin.actor.encoder, twin.actions, properties)
         storage.write_atomically(Path(path), model)
         return gap
 

@@ -11,15 +11,14 @@ if TYPE_CHECKING:
 
 def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
     with agent:
-        target, score = agent.config.stop_at_return, agent.policy.score
         try:
-            if target is None or score is None or score < target:  # a requeued job may have finished already
-                agent.learn()
+            agent.learn()
         except (KeyboardInterrupt, SystemExit):
             print(f"Stopped at step {agent.step_count:,}. `supple resume` goes on with {run_dir}.", file=sys.stderr)
             raise
     score, seconds = agent.policy.score, agent.metrics.get("time/time_elapsed", [0])[-1]
     if as_json:
+        target = agent.config.stop_at_return
         reached = None if target is None else score is not None and score >= target
         summary = {"run_dir": str(run_dir), "steps": agent.step_count, "seconds": seconds, "mean_return": score}
         print(json.dumps(summary | {"reached_target": reached}))

@@ -12,6 +12,7 @@ from supple.cli.flags import parse_with_settings
 from supple.cli.summary import learn_and_report
 from supple.config import Config
 from supple.errors import SettingError
+from supple.recipes import DEFAULT
 from supple.settings.tree import merge
 from supple.settings.yaml_file import read_settings
 
@@ -36,12 +37,13 @@ class Options:
 
 def run(arguments: list[str]) -> None:
     options, flags = parse_with_settings(Options, "train", arguments)
-    settings = merge(read_settings(options.config) if options.config else {}, flags)
-    Config(**settings)  # A mistake shows before PyTorch is imported.
+    file = read_settings(options.config) if options.config else {}
+    if file.get("recipe", flags.get("recipe")) != flags.get("recipe", file.get("recipe")):
+        raise SettingError(f"{options.config} is written for the recipe {file['recipe']}. Leave out --recipe.")
+    settings = Config(**merge(file, flags))  # A mistake shows before PyTorch is imported.
     if options.resume and options.run_dir is None:
         raise SettingError("--resume needs --run-dir, to know which run to go on with.")
-    env = settings.pop("env", None)
-    env = options.env or env
+    env = options.env or settings.env
     run_dir = options.run_dir or _new_folder(str(env))
 
     from supple.agent import Agent
@@ -49,8 +51,11 @@ def run(arguments: list[str]) -> None:
 
     # A run that goes on keeps its own total.
     defaults = {} if options.resume and checkpoints_at(run_dir).manifests() else {"steps": STEPS}
-    settings |= {name: value for name, value in (defaults | {"progress": True}).items() if settings.get(name) is None}
-    agent = Agent(env, run_dir=run_dir, resume=options.resume, **settings)
+    flags |= {name: value for name, value in (defaults | {"progress": True}).items() if getattr(settings, name) is None}
+    recipe = flags.pop("recipe", None)
+    if options.config:
+        recipe = Config(**{"recipe": recipe or DEFAULT} | file)
+    agent = Agent(env, recipe, run_dir=run_dir, resume=options.resume, **flags)
     learn_and_report(agent, run_dir, options.json)
 
 

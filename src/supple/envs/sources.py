@@ -27,6 +27,13 @@ class Opened(NamedTuple):
     is_shipped: bool  # an id of Gymnasium's or EnvPool's own, so a copy costs nothing and moves nothing
 
 
+def is_shipped_id(env: Any) -> bool:
+    if not isinstance(env, str):
+        return False
+    specs = (spec for spec in gymnasium.registry.values() if env.rpartition(":")[2] in (spec.id, spec.name))
+    return env.startswith(POOL) or {str(spec.entry_point).startswith("gymnasium.envs.") for spec in specs} == {True}
+
+
 def is_instance(env: Any) -> bool:
     return not isinstance(env, str | type) and (hasattr(env, "step") or not callable(env))
 
@@ -49,8 +56,7 @@ def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1
         with ExitStack() as undo:
             make = _maker(env, config.env_kwargs)
             first = _closing(make(), undo)
-            spec = first.spec if isinstance(env, str) and isinstance(first, gymnasium.Env) else None
-            is_shipped = str(spec and spec.entry_point).startswith("gymnasium.envs.")
+            is_shipped = is_shipped_id(env)
             adapter = adapt(wrap(first))
             more = (count or (shipped_count if is_shipped else 1)) - 1
             if more and isinstance(adapter, Copies):

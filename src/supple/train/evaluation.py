@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from supple.data import Random, to_device, where_rows
+from supple.data import Random, where_rows
 from supple.envs.adapter import Adapter
 from supple.envs.info import find_success
 from supple.errors import EnvError, SettingError
@@ -51,7 +51,7 @@ def evaluate(policy: Policy, envs: Adapter, episodes: int, seed: int, determinis
     obs, state = envs.reset(seed), torch.zeros(count, policy.state_size, device=policy.device)
     while owed.any():
         noise = None if deterministic else random.normal(count, policy.actions.size)
-        action, state = policy(to_device(obs, policy.device), state, noise)
+        action, state = policy.advance(obs, state, noise)
         step = envs.step(action.nan_to_num())
         obs, ended = step.obs, step.terminated | step.truncated
         if policy.state_size:

@@ -40,6 +40,7 @@ class Loop:
         self.stored_envs: dict[str, Any] | None = None  # a checkpoint's, until the environments are first needed
         self.surplus = 0  # steps taken beyond the last `learn`'s goal
         self.checked_step = 0  # what was due up to this step has been done
+        self.awaits_action = True  # whether `expected` is still the observation to act on
         self.owes_checkpoint = self.is_stopping = self.has_unsaved_observations = False
 
     @property
@@ -70,6 +71,8 @@ class Loop:
             ProgressBar(self.config.progress, self.step_count, goal) as bar,
         ):
             self.restore_envs()
+            for name, _ in self.callbacks.unclaimed:
+                warn(f"The run was saved with a callback {name}, and goes on without it. Pass it in `callbacks`.")
             self.callbacks.emit("on_start", self, LearnEvent(goal))
             if self.folder is not None and not self.folder.checkpoints.manifests():
                 self.save()
@@ -131,13 +134,20 @@ class Loop:
         if bar.is_due():
             self._show(bar)
 
+    def act(self, obs: Obs, starts: Tensor | None) -> Tensor:
+        """An action for the user's own loop."""
+        self.trainer.action_ahead = None  # that one was for the environment's observation, not for this
+        if starts is not None:
+            self.cut(starts)
+        if self.awaits_action and self.expected is not None:
+            self.trainer.explorer.restart(~_same_rows(obs, self.expected))
+        self.awaits_action = False
+        return self.trainer.act(obs)
+
     def observe(self, obs: Obs, action: Tensor, step: Step) -> None:
         """A step from the user's own loop."""
-        if self.expected is None:
-            follows = torch.zeros_like(step.real)
-        else:
-            same = map_tensors(lambda x, y: (x == y.to(x.device)).reshape(len(x), -1).all(1), obs, self.expected)
-            follows = torch.stack(list(same.values())).all(0)
+        follows = torch.zeros_like(step.real) if self.expected is None else _same_rows(obs, self.expected)
+        self.awaits_action = True
         self.trainer.ring.cut(~follows)
         if (cut := (~follows).cpu().numpy()).any():
             self.settle_episodes()
@@ -234,9 +244,13 @@ class Loop:
             return evaluate(self.policy, self.eval_envs, episodes, seed, deterministic)
         if self.envs is None:
             raise EnvError("This agent has no environment to evaluate in. Pass `env`.")
-        self.restore_envs()
-        self.obs = None  # borrowed, so the training episodes are cut
+        self.lend_envs()
         return evaluate(self.policy, self.envs, episodes, seed, deterministic)
+
+    def lend_envs(self) -> None:
+        """Someone else will step the training environments, so their episodes are cut."""
+        self.restore_envs()
+        self.obs = None
 
     def _log(self) -> None:
         updater = self.trainer.updater
@@ -310,3 +324,9 @@ class Loop:
                 envs.close()
         self.envs = self.eval_envs = None
         self.may_copy = False
+
+
+def _same_rows(obs: Obs, other: Obs) -> Tensor:
+    """For each environment, whether `other` agrees in all the groups of `obs`."""
+    same = map_tensors(lambda x, y: (x == y.to(x.device)).reshape(len(x), -1).all(1), obs, other)
+    return torch.stack(list(same.values())).all(0)

@@ -1,10 +1,8 @@
 """From the user's arguments to complete settings and open environments."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,16 +10,16 @@ import torch
 from supple import __version__, storage
 from supple.config import Config
 from supple.envs.adapter import Adapter
-from supple.envs.sources import POOL, is_instance, open_env
-from supple.errors import EnvError, FileError, SettingError, SpaceError, warn
+from supple.envs.sources import POOL, is_instance, is_shipped_id, open_env
+from supple.errors import EnvError, FileError, SettingError, warn
 from supple.learn.updater import why_eager
 from supple.machine import Machine, resolve_machine, reuse_machine
 from supple.recipes import DEFAULT, Task, find_recipe
 from supple.runs.checkpoints import Checkpoint
 from supple.settings.refusals import Facts, refuse_conflicts
-from supple.settings.tree import Tree, as_tree, from_stored, merge, override
-from supple.settings.yaml_file import read_settings
+from supple.settings.tree import Tree, from_stored, merge, override
 from supple.spaces import ActionMap, Groups, Spaces
+from supple.train.fit import check_same_meaning, check_same_spaces
 from supple.user_code import import_path, is_importable
 
 EVAL_EVERY = 10_000
@@ -40,23 +38,6 @@ class Setup:
         for envs in (self.envs, self.eval_envs):
             if envs is not None:
                 envs.close()
-
-
-def asked_settings(recipe: Any, overrides: Mapping[str, Any]) -> Tree:
-    """All that the user chose: by the second argument of `Agent`, and by keywords."""
-    if isinstance(recipe, Config):
-        base = as_tree(recipe)
-    elif isinstance(recipe, PathLike) or (isinstance(recipe, str) and _names_a_file(recipe)):
-        base = read_settings(Path(recipe))
-    elif isinstance(recipe, str | None):
-        base = {} if recipe is None else {"recipe": recipe}
-    else:
-        raise SettingError(f"The recipe should be a name, a YAML file's path or a `supple.Config`, not {recipe!r:.80}.")
-    return merge(base, overrides)
-
-
-def _names_a_file(text: str) -> bool:
-    return Path(text).suffix.lower() in (".yaml", ".yml") or len(Path(text).parts) > 1
 
 
 def new_setup(env: Any, asked: Tree, eval_env: Any, fit: Callable[[Spaces], Tree] | None = None) -> Setup:
@@ -123,27 +104,19 @@ def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, t
     # Left unset, these would be decided anew, and differently.
     asked = {name: value for name, value in asked.items() if value is not None or name not in _DECIDED_ONCE}
     config = from_stored(stored, asked | ({} if env is None else {"env": None}), trust_code=trust_code)
-    was, is_now = (_meaning(stored_spaces, settings) for settings in (before, config))
-    if changed := [name for name in was if was[name] != is_now[name]]:
-        raise SettingError(
-            f"These settings change the run's {changed[0]} from {was[changed[0]]!s:.200} to "
-            f"{is_now[changed[0]]!s:.200}, so what it has stored would no longer fit. Leave them as they were, or "
-            "start another run from its weights with `init_from`."
-        )
+    check_same_meaning(stored_spaces, before, config)
+    # What was decided for one environment does not hold for another, which may be hardware.
+    is_other = env is not None and before.env != (None if is_instance(env) else import_path(env))
+    if is_other and not is_shipped_id(env):
+        config = override(config, {name: None for name in ("num_envs", "resume_episodes") if name not in asked})
     env = config.env if env is None else env
     envs, spaces, is_shipped = _open(stored_spaces if env is None else env, config, 1)
     try:
         check_same_spaces(stored_spaces, spaces, config, "The environment", actor_only=False)
-        if (
-            not is_shipped
-            and before.env != (None if is_instance(env) else import_path(env))
-            and "resume_episodes" not in asked
-        ):
-            config = override(config, {"resume_episodes": False})  # another environment, which may be hardware
         if eval_env is not None and not config.eval_every and "eval_every" not in asked:
             config = override(config, {"eval_every": None})
         # A run that had `eval_env` never asked for a copy of its own environment.
-        may_copy = is_shipped or "eval_every" in asked or bool(checkpoint.header.get("may_copy"))
+        may_copy = is_shipped or "eval_every" in asked or (bool(checkpoint.header.get("may_copy")) and not is_other)
         setup = _finish(
             config, env, envs, spaces, is_shipped, eval_env, adapts=True, may_copy=may_copy, stored=(machine, before)
         )
@@ -236,25 +209,3 @@ def open_for_evaluation(env: Any, spaces: Spaces, config: Config) -> Adapter:
     check_same_spaces(spaces, envs.spaces, config, "The evaluation environment", actor_only=True)
     envs.bind(Groups.read_by("actor", spaces.observation_space, config), config)
     return envs
-
-
-def check_same_spaces(expected: Spaces, given: Spaces, config: Config, what: str, *, actor_only: bool) -> None:
-    wanted, got = (_meaning(spaces, config, actor_only) for spaces in (expected, given))
-    for name in wanted:
-        if wanted[name] != got[name]:
-            raise SpaceError(
-                f"{what} has the {name} {got[name]}, but the agent was made for {wanted[name]}. Use one that matches."
-            )
-
-
-def _meaning(spaces: Spaces, config: Config, actor_only: bool = False) -> dict[str, Any]:
-    """What the numbers in the networks and in replay stand for."""
-    space = spaces.observation_space
-    groups = Groups.read_by("actor", space, config) if actor_only else Groups.stored(space, config)
-    actions = ActionMap(spaces.action_space, config.action_bounds)
-    ends = [] if actions.discrete else [actions.centre - actions.half_range, actions.centre + actions.half_range]
-    return {
-        "observations": {group.name: group.shape for group in groups},
-        "actions": actions.space if actions.discrete else actions.shape,
-        "action bounds": [[float(f"{value:.6g}") for value in end.tolist()] for end in ends],
-    }

@@ -17,6 +17,8 @@ from supple.policy import KIND, load_weights, policy_file
 from supple.runs.checkpoints import Checkpoint, Checkpoints
 from supple.runs.folder import checkpoints_at
 from supple.settings.tree import to_stored
+from supple.spaces import Spaces
+from supple.train.fit import check_same_order
 
 if TYPE_CHECKING:
     from supple.train.loop import Loop
@@ -65,7 +67,10 @@ def restore(loop: "Loop", source: Checkpoints, checkpoint: Checkpoint) -> None:
     trainer, learner = loop.trainer, loop.trainer.learner
     with storage.reading(checkpoint.path):
         counters = {name: value for name, value in learner.state_dict().items() if name.startswith("steppers.")}
-        load_weights(learner, counters | checkpoint.parts["weights"], checkpoint.path)
+        weights = counters | checkpoint.parts["weights"]
+        if checkpoint.header["settings"]["temperature"]["initial"] != loop.config.temperature.initial:
+            weights["temperature.log_alpha"] = learner.temperature.log_alpha.detach()
+        load_weights(learner, weights, checkpoint.path)
         ring = checkpoint.parts["state"]["ring"]
         try:
             if ring is not None and trainer.ring.load(ring, checkpoint.read_chunks()):
@@ -103,13 +108,16 @@ def _filled(stored: Any, fresh: Any) -> Any:
     return fresh | {key: _filled(value, fresh.get(key)) for key, value in stored.items()}
 
 
-def start_from(learner: Learner, path: Path) -> None:
+def start_from(learner: Learner, spaces: Spaces, path: Path) -> None:
     """`init_from`: the networks, normalisers and α of a checkpoint, or the actor of a policy."""
     if path.is_dir() and checkpoints_at(path).manifests():
-        stored = checkpoints_at(path).load(only_weights=True).parts["weights"]
+        checkpoint = checkpoints_at(path).load(only_weights=True)
+        stored, header = checkpoint.parts["weights"], checkpoint.header
     else:
-        actor = storage.load_file(policy_file(path, best=False), KIND)[0]
+        actor, header = storage.load_file(policy_file(path, best=False), KIND)
         stored = {f"actor.{name}": tensor for name, tensor in actor.items()}
+    with storage.reading(path):
+        check_same_order(spaces, learner.config, header)
 
     def part(name: str) -> dict[str, Any]:
         return {key.removeprefix(f"{name}."): tensor for key, tensor in stored.items() if key.startswith(f"{name}.")}

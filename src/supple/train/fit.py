@@ -1,0 +1,57 @@
+"""Whether weights and stored steps still mean the same under other spaces or settings."""
+
+from operator import attrgetter
+from typing import Any
+
+from supple.config import Config
+from supple.errors import SettingError, SpaceError
+from supple.spaces import ActionMap, Groups, Spaces
+
+# These change what a network's numbers stand for, and not its shapes.
+_READING = ("actor.activation", "critic.activation", "actor.squash", "critic.head", "critic.support", "reward_scale")
+
+
+def check_same_spaces(expected: Spaces, given: Spaces, config: Config, what: str, *, actor_only: bool) -> None:
+    """With `actor_only`, groups are picked by name for an actor that exists, so their order does not matter."""
+    wanted, got = (_meaning(spaces, config, actor_only) for spaces in (expected, given))
+    for name in wanted:
+        if wanted[name] != got[name]:
+            raise SpaceError(
+                f"{what} has the {name} {got[name]}, but the agent was made for {wanted[name]}. Use one that matches."
+            )
+
+
+def check_same_meaning(spaces: Spaces, before: Config, after: Config) -> None:
+    was, is_now = (_meaning(spaces, c) | {name: attrgetter(name)(c) for name in _READING} for c in (before, after))
+    if changed := [name for name in was if was[name] != is_now[name]]:
+        raise SettingError(
+            f"These settings change the run's {changed[0]} from {was[changed[0]]!s:.200} to "
+            f"{is_now[changed[0]]!s:.200}, so what it has stored would no longer fit. Leave them as they were, or "
+            "start another run from its weights with `init_from`."
+        )
+
+
+def check_same_order(spaces: Spaces, config: Config, stored: dict[str, Any]) -> None:
+    """For `init_from`, whose source has these stored `spaces` and `settings`."""
+    source = Spaces.from_stored(stored["spaces"]), Config(**stored["settings"])
+    was, is_now = (list(_meaning(*pair, actor_only=True)["observations"]) for pair in (source, (spaces, config)))
+    if was != is_now and sorted(was) == sorted(is_now):
+        raise SpaceError(
+            f"`init_from` reads the groups in the order {was}, and this run in the order {is_now}. "
+            "List them alike in `actor.observations` and `critic.observations`."
+        )
+
+
+def _meaning(spaces: Spaces, config: Config, actor_only: bool = False) -> dict[str, Any]:
+    actor = Groups.read_by("actor", spaces.observation_space, config)
+    meaning: dict[str, Any] = {"observations": {group.name: group.shape for group in actor}}
+    if not actor_only:
+        critic = Groups.read_by("critic", spaces.observation_space, config)
+        meaning["observations"] |= {group.name: group.shape for group in critic}
+        meaning["order of groups"] = [[group.name for group in groups] for groups in (actor, critic)]
+    actions = ActionMap(spaces.action_space, config.action_bounds)
+    ends = [] if actions.discrete else [actions.centre - actions.half_range, actions.centre + actions.half_range]
+    return meaning | {
+        "actions": actions.space if actions.discrete else actions.shape,
+        "action bounds": [[float(f"{value:.6g}") for value in end.tolist()] for end in ends],
+    }
