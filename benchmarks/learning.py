@@ -45,10 +45,13 @@ FEW_STEPS = PUCK | {"steps": 240, "updates_per_step": 4}
 CASES = {
     "pendulum/sprint": PENDULUM | EAGER | {"stop_at_return": -170},
     "pendulum/sac": PENDULUM | EAGER | {"recipe": "sac", "stop_at_return": -180},
-    # Its early policies fail from a few starts, which ten episodes often miss.
-    "pendulum/td3": PENDULUM | NARROW | {"recipe": "td3", "eval_episodes": 30},
     **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name} for name in ("ddpg", "tqc")},
-    **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "eval_every": 200} for name in ("redq", "droq")},
+    # The early policies of these fail from a few starts, which an evaluation often misses. So they run their length.
+    "pendulum/td3": PENDULUM | NARROW | {"recipe": "td3", "steps": 12_000, "stop_at_return": None},
+    **{
+        f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "steps": 2000, "stop_at_return": None}
+        for name in ("redq", "droq")
+    },
     "pendulum/fast_sac": PENDULUM | SMALL_FAST_SAC | EAGER | {"steps": 100_000, "eval_every": 4000},
     "pendulum/recurrent_sac": PENDULUM | {"recipe": "recurrent_sac", "eval_every": 2000},
     "cartpole/sprint": CARTPOLE | EAGER,
