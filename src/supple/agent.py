@@ -23,7 +23,7 @@ from supple.runs.names import CONFIG
 from supple.settings.tree import Tree, merge
 from supple.settings.yaml_file import dump_settings
 from supple.spaces import Groups, Spaces
-from supple.train import snapshots
+from supple.train import demonstrations, snapshots
 from supple.train.asking import asked_settings
 from supple.train.callbacks import Callback, Callbacks
 from supple.train.evaluation import Evaluation, evaluate
@@ -214,10 +214,13 @@ class Agent:
         with self._threads():
             return trainer.actions.answer(trainer.actions.to_env(self._loop.act(tensors, starts)), is_batch, device)
 
-    def observe(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any) -> None:
+    def observe(
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, *, demo: Any = False
+    ) -> None:
         """Stores one step of each environment. `action` is the one really executed, and `next_obs` where it led.
 
-        An `obs` that is not the previous `next_obs` cuts the trajectory.
+        An `obs` that is not the previous `next_obs` cuts the trajectory. With `demo`, one flag or one for each
+        environment, the step is also kept as a demonstration.
         """
         self._refuse_if_closed()
         trainer, rows = self._loop.trainer, self._loop.trainer.spaces.num_envs
@@ -231,8 +234,21 @@ class Agent:
         if taken.is_cpu and not taken.isfinite().all():
             raise SpaceError(f"The action {action} is not finite. Pass the one that was really executed.")
         flags = [read_flags(flag, rows, device) for flag in (terminated, truncated, True)]
+        step = Step(after, after, rewards, flags[0], flags[1], flags[2], rows, {})
         with self._threads():
-            self._loop.observe(before, taken, Step(after, after, rewards, flags[0], flags[1], flags[2], rows, {}))
+            if demo is not False:
+                demonstrations.add_steps(trainer, before, taken, step, read_flags(demo, rows, device))
+            self._loop.observe(before, taken, step)
+
+    def add_demonstrations(self, source: str | Iterable[Any]) -> None:
+        """Keeps episodes for good, and takes `replay.demo_fraction` of each batch from them.
+
+        `source` is a local Minari dataset or its id, or episodes that each have T + 1 `observations` and T `actions`,
+        `rewards` and `terminations`, as keys or attributes.
+        """
+        self._refuse_if_closed()
+        demonstrations.add_episodes(self._loop.trainer, source)
+        self._loop.has_unsaved_observations = True
 
     def update(self, *, max_updates: int | None = None) -> dict[str, float]:
         """Runs the updates that are due, then any logging, evaluation and saving. Returns those updates' metrics."""

@@ -274,10 +274,10 @@ def test_what_is_past_a_limit_is_neither_written_nor_read(tmp_path, two, monkeyp
 def test_a_reader_follows_a_run_that_prunes_under_it(tmp_path, monkeypatch):
     writer = tiny(Sampled, run_dir=tmp_path, checkpoint_every=10).learn(10)
 
-    def read_late(checkpoint):
+    def read_late(checkpoint, *slots):
         monkeypatch.undo()
         writer.learn(30)
-        return checkpoint.read_chunks()
+        return checkpoint.read_chunks(*slots)
 
     monkeypatch.setattr(Checkpoint, "read_chunks", read_late)
     assert same_weights(state_of(load(tmp_path)), state_of(writer))

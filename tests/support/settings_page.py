@@ -9,7 +9,7 @@ from supple.config import Config, Noise, setting_fields
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 OPENING = """# Settings
 
-Generated from `src/supple/config.py`. The defaults are classic SAC's; a [recipe](recipes.md) changes some of them, and
+Generated from `src/supple/config/`. The defaults are classic SAC's; a [recipe](recipes.md) changes some of them, and
 a run's `config.yaml` shows the result.
 """
 

@@ -118,7 +118,8 @@ def test_callbacks_and_a_curriculum_resume_with_their_state(tmp_path):
 
 def test_the_state_of_a_callback_that_was_left_out_once_is_kept(tmp_path):
     tiny(Sampled, run_dir=tmp_path, callbacks=[EpisodeCounter()], resume_episodes=True).learn(21).close()
-    supple.Agent(Sampled, run_dir=tmp_path, resume=True).learn(10).close()
+    with pytest.warns(supple.SuppleWarning, match="goes on without it"):
+        supple.Agent(Sampled, run_dir=tmp_path, resume=True).learn(10).close()
     counter = EpisodeCounter()
     supple.Agent.load(tmp_path, Sampled, callbacks=[counter])
     assert counter.count == 3

@@ -20,6 +20,7 @@ from supple.nets.heads import HEADS, CategoricalHead
 from supple.nets.normalizers import RewardScale
 from supple.nets.recurrent import ListReader, Memory
 from supple.spaces import ActionMap, Spaces
+from supple.spaces.groups import ACHIEVED, DESIRED
 from supple.user_code import resolve
 
 Net = TypeVar("Net", Actor, Critics)
@@ -146,9 +147,11 @@ class Learner(nn.Module):
 
     def observe(self, obs: Obs, real: Tensor) -> None:
         """A frozen network keeps its normaliser too."""
+        # Under hindsight the networks are also shown achieved goals as desired ones.
+        views = [obs, obs | {DESIRED: obs[ACHIEVED].to(obs[DESIRED].dtype)}] if self.config.replay.hindsight else [obs]
         for net, settings in ((self.actor, self.config.actor), (self.critic, self.config.critic)):
-            if settings.learn:
-                net.encoder.inputs.observe(obs, real)
+            for view in views if settings.learn else ():
+                net.encoder.inputs.observe(view, real)
 
     @torch.no_grad()
     def value(self, obs: Obs, action: Tensor) -> Tensor:

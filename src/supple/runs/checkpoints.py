@@ -37,9 +37,10 @@ class Checkpoint:
     parts: dict[str, Any]
     chunks: list[Entry]
 
-    def read_chunks(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
+    def read_chunks(self, first: int, stop: int) -> Iterator[tuple[int, dict[str, Tensor]]]:
         for entry in self.chunks:
-            yield entry["start"], _read_tensors(self.path.parent, entry)
+            if first <= entry["start"] < stop:
+                yield entry["start"], _read_tensors(self.path.parent, entry)
 
 
 class Checkpoints:

@@ -106,6 +106,10 @@ REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
         "Memory across steps already holds the past. Use either `recurrent.memory` or `history`.",
     ),
     (
+        lambda c, env: c.recurrent.memory and c.replay.hindsight,
+        "`replay.hindsight` relabels single steps, and memory learns from sequences. Use `history` in place of memory.",
+    ),
+    (
         lambda c, env: c.recurrent.read_history and c.history == 1,
         "`recurrent.read_history` needs a `history` of 2 or more.",
     ),

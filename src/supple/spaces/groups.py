@@ -18,6 +18,7 @@ from supple.errors import SpaceError, suggest, warn
 
 PLAIN = "obs"  # the name of the only group of a space that is no Dict or Tuple
 PRIVILEGED = ("critic", "privileged_state")
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # as Gymnasium's goal environments name them
 
 
 @dataclass(frozen=True)
@@ -160,8 +161,10 @@ class Groups(tuple[Group, ...]):
 
     @staticmethod
     def stored(space: gymnasium.Space, config: Config) -> "Groups":
-        """Those that either network reads, which is what replay keeps."""
+        """What replay keeps: those that either network reads, and those that hindsight needs."""
         both = Groups.read_by("actor", space, config) + Groups.read_by("critic", space, config)
+        if config.replay.hindsight:
+            both += _goals(space, config)
         return Groups({group.name: group for group in both}.values())
 
     def layout(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -193,6 +196,17 @@ class Groups(tuple[Group, ...]):
         is_batch = telling.is_batch(value)
         tensors = self.from_batch(obs) if is_batch else self.from_rows([obs])
         return tensors, is_batch, value.device if isinstance(value, Tensor) else None
+
+
+def _goals(space: gymnasium.Space, config: Config) -> tuple[Group, ...]:
+    leaves = dict(_leaves(space, ()))
+    goals = [Group((name,), leaves[name,], config.max_length) for name in (ACHIEVED, DESIRED) if (name,) in leaves]
+    if len(goals) < 2 or goals[0].shape != goals[1].shape or {goal.kind for goal in goals} - {"vector", "discrete"}:
+        raise SpaceError(
+            f"`replay.hindsight` needs a Dict observation whose {ACHIEVED!r} and {DESIRED!r} are vectors of one shape, "
+            f"but the environment has {space!s:.300}. Add them, or leave `replay.hindsight` at 0."
+        )
+    return tuple(goals)
 
 
 def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Any]]:

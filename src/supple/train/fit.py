@@ -48,6 +48,7 @@ def _meaning(spaces: Spaces, config: Config, actor_only: bool = False) -> dict[s
     if not actor_only:
         critic = Groups.read_by("critic", spaces.observation_space, config)
         meaning["observations"] |= {group.name: group.shape for group in critic}
+        meaning["stored groups"] = sorted(group.name for group in Groups.stored(spaces.observation_space, config))
         meaning["order of groups"] = [[group.name for group in groups] for groups in (actor, critic)]
     actions = ActionMap(spaces.action_space, config.action_bounds)
     ends = [] if actions.discrete else [actions.centre - actions.half_range, actions.centre + actions.half_range]

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from supple.data import Obs, Step, derive_seed, map_tensors
 from supple.envs.adapter import Adapter
+from supple.envs.goals import goal_method
 from supple.errors import DivergenceError, EnvError, FileError, warn
 from supple.policy import LATEST, Policy
+from supple.replay.hindsight import NO_COMPUTE_REWARD
 from supple.runs.checkpoints import Checkpoints
 from supple.runs.folder import RunFolder
 from supple.train import snapshots
@@ -33,6 +35,13 @@ class Loop:
         self.config, self.callbacks, self.folder = setup.config, callbacks, folder
         self.envs, self.eval_envs, self.may_copy = setup.envs, setup.eval_envs, setup.may_copy
         self.trainer = Trainer(setup.spaces, setup.config, setup.machine)
+        if (hindsight := self.trainer.sampler.hindsight) is not None:
+            for envs in filter(None, (self.eval_envs, self.envs)):
+                if compute_reward := goal_method(envs.env, "compute_reward"):
+                    hindsight.compute_reward = compute_reward
+                    hindsight.compute_terminated = goal_method(envs.env, "compute_terminated")
+            if hindsight.compute_reward is None and self.envs is not None:
+                raise EnvError(NO_COMPUTE_REWARD)
         self.episodes = Episodes(setup.spaces.num_envs, self.config.log_info, self.config.eval_episodes)
         self.journal = Journal(self.trainer.policy, folder)
         self.obs: Obs | None = None  # what the environments show; None until they are reset

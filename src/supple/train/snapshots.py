@@ -5,6 +5,7 @@ but a key never changes its name or meaning without a new `storage.FORMAT` and c
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from supple.errors import FileError, SettingError
 from supple.learn.learner import Learner
 from supple.nets.budget import no_larger_than
 from supple.policy import KIND, load_weights, policy_file
+from supple.replay.demonstrations import FIRST_SLOT
 from supple.runs.checkpoints import Checkpoint, Checkpoints
 from supple.runs.folder import checkpoints_at
 from supple.settings.tree import to_stored
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 def save(loop: "Loop", checkpoints: Checkpoints, *, replay: bool, optimizers: bool) -> None:
     trainer, learner = loop.trainer, loop.trainer.learner
+    demonstrations = trainer.sampler.demonstrations
     header = {
         "supple": __version__,
         "settings": to_stored(loop.config),
@@ -36,13 +39,14 @@ def save(loop: "Loop", checkpoints: Checkpoints, *, replay: bool, optimizers: bo
     }
     state = _own_state(loop) | {
         "ring": trainer.ring.state_dict() if replay else None,
+        "demonstrations": demonstrations.state_dict() if replay and demonstrations.used else None,
         "callbacks": loop.callbacks.state_dict(),
         "envs": loop.envs_state(),
     }
     parts: dict[str, Any] = {"weights": learner.state_dict(), "state": state}
     if optimizers:
         parts["optimizers"] = {name: learner.stepper(name).moments() for name in learner.steppers}
-    checkpoints.commit(header, parts, trainer.ring.chunks() if replay else ())
+    checkpoints.commit(header, parts, chain(trainer.ring.chunks(), demonstrations.chunks()) if replay else ())
 
 
 def _own_state(loop: "Loop") -> dict[str, Any]:
@@ -73,7 +77,9 @@ def restore(loop: "Loop", source: Checkpoints, checkpoint: Checkpoint) -> None:
         load_weights(learner, weights, checkpoint.path)
         ring = checkpoint.parts["state"]["ring"]
         try:
-            if ring is not None and trainer.ring.load(ring, checkpoint.read_chunks()):
+            if demonstrations := checkpoint.parts["state"].get("demonstrations"):
+                trainer.sampler.demonstrations.load(demonstrations, checkpoint.read_chunks(FIRST_SLOT, 2 * FIRST_SLOT))
+            if ring is not None and trainer.ring.load(ring, checkpoint.read_chunks(0, FIRST_SLOT)):
                 source.adopt(checkpoint)
         except FileError:
             if checkpoint.path.exists():

@@ -1,0 +1,192 @@
+"""The settings tree. Its defaults are classic SAC; a recipe is a `Config` that departs from them.
+
+A stored config leaves out the settings that were added after it, so a default here never changes.
+"""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
+
+from supple.config.sections import (
+    Actor,
+    Critic,
+    Exploration,
+    Images,
+    Mirror,
+    Network,
+    Noise,
+    Permutation,
+    Recurrent,
+    Replay,
+    Temperature,
+)
+from supple.config.values import (
+    OBJECT,
+    Bound,
+    Code,
+    Count,
+    Few,
+    Fraction,
+    Keywords,
+    Names,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Size,
+    Steps,
+    Text,
+    as_listed,
+    as_number,
+    as_plain,
+)
+from supple.errors import SettingError, suggest
+from supple.user_code import import_path
+
+__all__ = [
+    "OBJECT",
+    "Actor",
+    "Config",
+    "Critic",
+    "Images",
+    "Mirror",
+    "Network",
+    "Noise",
+    "Permutation",
+    "Recurrent",
+    "Section",
+    "Temperature",
+    "setting_fields",
+    "takes_list",
+]
+
+
+class Config(Section):
+    """Every setting of a run, as one frozen tree. A step is one transition of one environment."""
+
+    recipe: str = "sac"
+    """The recipe that these settings start from."""
+    env: Annotated[Any, PlainSerializer(import_path, when_used="json-unless-none")] = None
+    """A Gymnasium id, `module:Id`, `envpool:Id`, or a class or function that makes an environment."""
+    env_kwargs: Keywords = Field(default_factory=dict)
+    """Keyword arguments for making the environment."""
+    wrappers: Annotated[tuple[Code, ...], BeforeValidator(as_listed)] = ()
+    """Classes or functions that each wrap an environment, innermost first."""
+    num_envs: Annotated[int, Field(ge=1, le=2**20), BeforeValidator(as_number)] | None = None
+    """Copies of the environment. Unset: the recipe's number for an id that Gymnasium or EnvPool ships, else 1."""
+    action_bounds: Annotated[tuple[Bound, Bound], BeforeValidator(as_plain)] | None = None
+    """Lowest and highest action, as numbers or per joint. Unset: the space's bounds."""
+    steps: Steps | None = None
+    """Steps of the whole run. The command line's default is 1,000,000."""
+    schedule_steps: Count | None = None
+    """Length of the learning-rate schedules. Unset: `steps`, as it was when the run began."""
+    stop_at_return: Number | None = None
+    """Stop at the first evaluation whose mean return reaches this."""
+    seed: Steps = 1
+    """Seeds the weights, the environments and every random draw."""
+    label: Text | None = None
+    """A name for the run."""
+    init_from: Text | None = None
+    """A run, checkpoint or policy whose weights to start from."""
+    device: str = "auto"
+    """The learner's device: `auto`, `cpu`, `cuda`, `cuda:1` and so on."""
+    threads: Few | Literal["auto"] = "auto"
+    """CPU threads for the update."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compile the update. `auto` does so once a run is long enough to gain by it."""
+    precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
+    """Autocast of the networks in the update. `auto` is bf16 on CUDA and XPU, and float32 elsewhere."""
+    workers: Literal[0] = 0
+    """Collector processes. Only 0 is supported."""
+    eval_every: Steps | None = None
+    """Steps between evaluations; 0 is off. Unset: 10,000 (500 × `num_envs` if more), given a copy to use."""
+    eval_episodes: Count = 10
+    """Episodes of each evaluation."""
+    checkpoint_every: Steps = 50_000
+    """Steps between checkpoints; 0 saves only at the end."""
+    resume_episodes: bool | None = None
+    """On resume, repeat the actions of unfinished episodes to go on with them. Unset: only for Gymnasium's ids."""
+    log_every: Count = 1000
+    """Steps between rows of metrics."""
+    log_info: Names = ()
+    """Keys of `info` whose mean per step is logged as `info/<key>`. A dot reaches into a nested dict."""
+    progress: bool | None = None
+    """Show progress. Unset: on the command line, and in Python at a terminal."""
+
+    gamma: Fraction = 0.99
+    """Discount."""
+    n_step: Few = 1
+    """Steps of reward in each backup."""
+    tau: Fraction = 0.005
+    """How far targets move: θ′ ← θ′ + τ(θ − θ′)."""
+    batch_size: Annotated[int, Field(ge=1, le=2**22), BeforeValidator(as_number)] = 256
+    """Samples of each update, mirrored ones included."""
+    learning_starts: Steps = 1000
+    """Steps before the first update."""
+    random_steps: Steps | None = None
+    """Steps of random actions at the start. Unset: `learning_starts`, or 0 with `init_from`."""
+    updates_per_step: NonNegative = 1.0
+    """Updates for each step; may be a fraction."""
+    overlap: bool = False
+    """Update while the environments step, on another core if there is one. Actions then lag by a vector step."""
+    normalize_observations: bool = False
+    """Standardise vectors by their running mean and deviation: (x − mean) / (std + 0.01)."""
+    reward_scale: Positive | Literal["auto"] | None = None
+    """A factor on rewards; `auto` follows the returns seen. Unset: `auto` for a categorical head with no support."""
+    history: Few = 1
+    """Read the last this many observations, with zeros before the episode's start."""
+    max_length: Size = 32
+    """Items kept of a `Sequence` observation."""
+    symmetry: Annotated[tuple[Mirror | Code, ...], BeforeValidator(as_listed)] = ()
+    """Mirrors of the task, each a map or a `function(obs, action)`. Every batch also holds its mirror images."""
+
+    actor: Actor = Field(default_factory=Actor)
+    critic: Critic = Field(default_factory=Critic)
+    temperature: Temperature = Field(default_factory=Temperature)
+    replay: Replay = Field(default_factory=Replay)
+    exploration: Exploration = Field(default_factory=Exploration)
+    recurrent: Recurrent = Field(default_factory=Recurrent)
+    images: Images = Field(default_factory=Images)
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise SettingError(_explain(error)) from None
+
+
+def setting_fields(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
+    """Every setting's dotted name, with its pydantic field."""
+    fields: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            fields |= setting_fields(field.annotation, f"{prefix}{name}.")
+        else:
+            fields[prefix + name] = field
+    return fields
+
+
+def takes_list(annotation: Any) -> bool:
+    return getattr(annotation, "__origin__", None) is tuple or any(map(takes_list, get_args(annotation)))
+
+
+def _explain(error: ValidationError) -> str:
+    """One sentence for each faulty setting. pydantic reports a union once for each of its members."""
+    known = [*setting_fields(), *Config.model_fields]
+    inner = [name for section in (Noise, Mirror, Permutation) for name in section.model_fields]
+    unknown, reasons, values = [], dict[str, list[str]](), dict[str, str]()
+    for fault in error.errors():
+        path = [str(part) for part in fault["loc"]]
+        if fault["type"] == "extra_forbidden":
+            name = ".".join(path if len(path) <= 2 else [path[0], path[-1]])
+            same_leaf = [option for option in known if option.endswith(f".{name}")]
+            hint = suggest(name, known) if len(path) <= 2 else suggest(path[-1], inner)
+            hint = f" Did you mean {' or '.join(map(repr, same_leaf))}?" if same_leaf else hint
+            unknown.append(f"Unknown setting {name!r}.{hint or ' `supple train --help` lists the settings.'}")
+            continue
+        name = ".".join(path[:2]) if ".".join(path[:2]) in known else path[0]
+        reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        reasons.setdefault(name, []).append(f"needs `{path[-1]}`" if fault["type"] == "missing" else reason)
+        values.setdefault(name, repr(fault["input"])[:80])
+    wrong = [f"`{name}` got {values[name]}: {'; or '.join(dict.fromkeys(why))}." for name, why in reasons.items()]
+    return "\n".join((unknown + wrong)[:10])

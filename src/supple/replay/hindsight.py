@@ -1,0 +1,103 @@
+"""Hindsight relabelling with the `future` strategy (Andrychowicz et al. 2017).
+
+The environment's own functions judge the new goals, so this reads back to the host.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from supple.data import HISTORY_MASK, Obs, Random, where_rows
+from supple.errors import EnvError
+from supple.replay.ring import Ring
+from supple.spaces.groups import ACHIEVED, DESIRED
+
+GoalFunction = Callable[[Any, Any, Any], Any]
+FURTHEST_GOAL = 4096  # steps ahead; it bounds the search in episodes that never end
+
+
+class NewGoals(NamedTuple):
+    samples: Tensor  # which of the batch are relabelled
+    goals: Tensor
+
+    def shown_in(self, obs: Obs) -> Obs:
+        goals = self.goals
+        if HISTORY_MASK in obs:
+            goals = where_rows(obs[HISTORY_MASK][self.samples], goals[:, None], 0)
+        return obs | {DESIRED: obs[DESIRED].index_copy(0, self.samples, goals)}
+
+
+class Hindsight:
+    def __init__(self, share: float) -> None:
+        self.share = share
+        self.compute_reward: GoalFunction | None = None
+        self.compute_terminated: GoalFunction | None = None
+
+    def draw_goals(self, ring: Ring, row: Tensor, env: Tensor, random: Random) -> NewGoals:
+        """For `share` of the samples, what was achieved after their own step or a later one of their segment."""
+        chance, position = random.uniform(2, len(row))
+        samples = (chance < self.share).nonzero()[:, 0]
+        row, env = row[samples], env[samples]
+        later = row + 1 + (position[samples] * _steps_left(ring, row, env)).long()
+        return NewGoals(samples, ring.obs[ACHIEVED][ring.slot(later, env)].to(ring.obs[DESIRED].dtype))
+
+    def outcomes(
+        self, ring: Ring, row: Tensor, env: Tensor, new: NewGoals, rewards: Tensor, terminated: Tensor, taken: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Every step of each n-step window, judged anew. A window ends where its new goal ends the episode."""
+        if self.compute_reward is None:
+            raise EnvError(NO_COMPUTE_REWARD)
+        relabelled, offset = taken[new.samples].nonzero().T
+        if not len(offset):
+            return rewards, terminated, taken
+        sample = new.samples[relabelled]
+        achieved = ring.obs[ACHIEVED][ring.slot(row[sample] + offset + 1, env[sample])]
+        goals = new.goals[relabelled]
+        rewards[sample, offset] = _judge(self.compute_reward, achieved, goals).float()
+        if self.compute_terminated is not None:
+            ends = terminated[sample, offset]
+            if ends.any():  # an end that the old goal does not explain, such as a fall, stands
+                old_goals = ring.obs[DESIRED][ring.slot(row[sample] + offset, env[sample])]
+                ends = ends.masked_scatter(ends, _judge(self.compute_terminated, achieved[ends], old_goals[ends]) == 0)
+            terminated[sample, offset] = ends | (_judge(self.compute_terminated, achieved, goals) != 0)
+        return rewards, terminated, taken & (terminated.cumsum(-1) == terminated)
+
+
+NO_COMPUTE_REWARD = (
+    "`replay.hindsight` needs an environment with `compute_reward(achieved_goal, desired_goal, info)`. Add that "
+    "method, or leave `replay.hindsight` at 0. Where you own the loop, pass such an environment as `eval_env`."
+)
+
+
+def _steps_left(ring: Ring, row: Tensor, env: Tensor) -> Tensor:
+    """The transitions from each row to the end of its segment."""
+    reach = 64
+    while True:
+        ahead = ring.slot(row[:, None] + torch.arange(reach, device=ring.device), env[:, None])
+        steps = ring.is_transition.take(ahead).cummin(-1).values.sum(-1)
+        if reach >= FURTHEST_GOAL or not (steps == reach).any():
+            return steps
+        reach *= 4
+
+
+def _judge(function: GoalFunction, achieved: Tensor, desired: Tensor) -> Tensor:
+    """One number for each row. Many such functions take only one goal, and then get the rows in turn."""
+    arrays = achieved.cpu().numpy(), desired.cpu().numpy()
+    try:
+        try:
+            # A batch as long as a goal could pass for one goal.
+            is_clear = arrays[0].ndim == 1 or len(achieved) not in achieved.shape[1:]
+            result = function(*arrays, np.full(len(achieved), {})) if is_clear else None
+        except (TypeError, ValueError, IndexError):
+            result = None
+        if result is None or np.shape(result) != (len(achieved),):
+            result = np.reshape([function(*pair, {}) for pair in zip(*arrays, strict=True)], len(achieved))
+    except KeyError as error:
+        raise EnvError(
+            f"The environment's `{function.__name__}` reads {error} from `info`, which replay does not keep. "
+            "Put that value into `achieved_goal`."
+        ) from error
+    return torch.tensor(np.asarray(result, np.float32), device=achieved.device)
