@@ -16,6 +16,7 @@ from supple.errors import FileError, SettingError, SpaceError, SuppleError
 from supple.learn.learner import Learner
 from supple.machine import using_threads
 from supple.policy import Policy, read_flags
+from supple.ranks import Ranks
 from supple.runs.checkpoints import Checkpoints
 from supple.runs.folder import RunFolder, checkpoints_at, is_of_a_run, locked
 from supple.runs.metrics import MetricFiles
@@ -23,10 +24,11 @@ from supple.runs.names import CONFIG
 from supple.settings.tree import Tree, merge
 from supple.settings.yaml_file import dump_settings
 from supple.spaces import Groups, Spaces
-from supple.train import demonstrations, snapshots
+from supple.train import demonstrations, own_loop, snapshots
 from supple.train.asking import asked_settings
 from supple.train.callbacks import Callback, Callbacks
 from supple.train.evaluation import Evaluation, evaluate
+from supple.train.joining import join_ranks
 from supple.train.loop import Loop
 from supple.train.setup import new_setup, open_for_evaluation, stored_setup
 
@@ -103,33 +105,32 @@ class Agent:
         fill: Callable[[Learner], None] | None = None,
     ) -> None:
         """The folder is written last, so that a refusal leaves nothing behind."""
+        ranks = Ranks.join()
         with ExitStack() as undo:
             if folder is not None:
                 undo.callback(folder.release)
-                if folder.path.exists():
-                    folder.claim()
-            checkpoint = source.load() if source else None
-            setup = (
-                stored_setup(checkpoint, env, asked, eval_env, trust_code)
-                if checkpoint
-                else new_setup(env, asked, eval_env, fit)
-            )
-            undo.callback(setup.close)
-            with snapshots.within_its_size(checkpoint, setup.config):
-                self._loop = loop = Loop(setup, callbacks, folder)
-            if source and checkpoint:
-                snapshots.restore(loop, source, checkpoint)
-            elif fill is not None:  # another library's weights
-                fill(loop.trainer.learner)
-            elif loop.config.init_from:
-                snapshots.start_from(loop.trainer.learner, setup.spaces, Path(loop.config.init_from))
+                ranks.on_first(lambda: folder.claim() if folder.path.exists() else None)
+            if len(set(ranks.gather(source is None))) > 1:
+                raise FileError("Only some ranks see a run to resume. Choose a `run_dir` that all of them share.")
+            checkpoint = source.load(ranks=ranks) if source else None
+            with ranks.all_or_none():
+                setup = (
+                    stored_setup(checkpoint, env, asked, eval_env, ranks, trust_code)
+                    if checkpoint
+                    else new_setup(env, asked, eval_env, ranks, fit)
+                )
+                undo.callback(setup.close)
+                with snapshots.within_its_size(checkpoint, setup.config):
+                    self._loop = loop = Loop(setup, callbacks, folder)
+                if source and checkpoint:
+                    snapshots.restore(loop, source, checkpoint)
+                elif fill is not None:  # another library's weights
+                    fill(loop.trainer.learner)
+                elif loop.config.init_from:
+                    snapshots.start_from(loop.trainer.learner, setup.spaces, Path(loop.config.init_from))
+            join_ranks(loop.trainer)
             if folder is not None:
-                folder.claim()
-                if source is not folder.checkpoints and folder.checkpoints.manifests():
-                    folder.refuse_if_used()  # by a run that came and went while the environments were opened
-                loop.journal.best = folder.best_score() if source is folder.checkpoints else None
-                storage.write_atomically(folder.path / CONFIG, dump_settings(loop.config, setup.machine.to_stored()))
-                loop.journal.history.files = MetricFiles(folder.path, loop.journal.history)
+                ranks.on_first(lambda: _take_up(folder, loop, resumes=source is folder.checkpoints))
                 weakref.finalize(self, folder.release)
             undo.pop_all()
         self._saves: dict[Path, Checkpoints] = {}
@@ -199,9 +200,9 @@ class Agent:
         with self._threads(), ExitStack() as stack:
             if env is None:
                 self._refuse_if_closed()
-                return loop.evaluate(episodes, seed, deterministic)
+                return loop.envs.evaluate(self.policy, episodes, seed, deterministic)
             if getattr(env, "unwrapped", env) is getattr(loop.env, "unwrapped", loop.env):
-                loop.lend_envs()
+                loop.envs.lend()
             envs = open_for_evaluation(env, loop.trainer.spaces, self.config)
             stack.callback(envs.close)
             return evaluate(self.policy, envs, episodes, seed, deterministic)
@@ -212,7 +213,9 @@ class Agent:
         tensors, is_batch, device = self._read(self.policy.groups, obs)
         starts = None if episode_start is None else read_flags(episode_start, trainer.spaces.num_envs, trainer.device)
         with self._threads():
-            return trainer.actions.answer(trainer.actions.to_env(self._loop.act(tensors, starts)), is_batch, device)
+            return trainer.actions.answer(
+                trainer.actions.to_env(own_loop.act(self._loop, tensors, starts)), is_batch, device
+            )
 
     def observe(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, *, demo: Any = False
@@ -238,7 +241,7 @@ class Agent:
         with self._threads():
             if demo is not False:
                 demonstrations.add_steps(trainer, before, taken, step, read_flags(demo, rows, device))
-            self._loop.observe(before, taken, step)
+            own_loop.observe(self._loop, before, taken, step)
 
     def add_demonstrations(self, source: str | Iterable[Any]) -> None:
         """Keeps episodes for good, and takes `replay.demo_fraction` of each batch from them.
@@ -247,7 +250,9 @@ class Agent:
         `rewards` and `terminations`, as keys or attributes.
         """
         self._refuse_if_closed()
-        demonstrations.add_episodes(self._loop.trainer, source)
+        with self._loop.ranks.all_or_none():
+            demonstrations.add_episodes(self._loop.trainer, source)
+        self._loop.trainer.take_first_ranks_weights()  # the normalisers, where the ranks were given other episodes
         self._loop.has_unsaved_observations = True
 
     def update(self, *, max_updates: int | None = None) -> dict[str, float]:
@@ -262,6 +267,7 @@ class Agent:
             metrics = updater.metrics(self.step_count, before) if count else {}
             loop.is_stopping = False  # there is no loop of supple's to stop
             loop.do_what_is_due()
+            loop.ranks.agree()
         return metrics
 
     def save(self, path: AnyPath, *, replay: bool = True, optimizers: bool = True) -> None:
@@ -271,7 +277,8 @@ class Agent:
             return self._loop.save(replay=replay, optimizers=optimizers)
         if is_of_a_run(target):
             raise FileError(f"{target} belongs to a run that this agent does not hold. Choose another folder.")
-        with locked(target):
+        with ExitStack() as stack:
+            self._loop.ranks.on_first(lambda: stack.enter_context(locked(target)))
             self._loop.save(self._saves.setdefault(target, Checkpoints(target)), replay=replay, optimizers=optimizers)
 
     def close(self) -> None:
@@ -281,7 +288,7 @@ class Agent:
             return
         self._is_closed = True
         with ExitStack() as stack:
-            stack.callback(loop.close)
+            stack.callback(loop.envs.close)
             if loop.folder is not None:
                 stack.callback(loop.folder.release)
                 if loop.has_unsaved_observations:
@@ -291,7 +298,9 @@ class Agent:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        # Saving takes all ranks, and the others know nothing of this error.
+        self._loop.has_unsaved_observations &= self._loop.ranks.is_in_step(error)
         self.close()
 
     def _threads(self) -> Any:
@@ -307,3 +316,12 @@ class Agent:
         if rows != expected:
             raise SpaceError(f"The observation is for {rows} environments, but the agent has num_envs={expected}.")
         return tensors, is_batch, device
+
+
+def _take_up(folder: RunFolder, loop: Loop, *, resumes: bool) -> None:
+    folder.claim()
+    if not resumes and folder.checkpoints.manifests():
+        folder.refuse_if_used()  # by a run that came and went while the environments were opened
+    loop.journal.best = folder.best_score() if resumes else None
+    storage.write_atomically(folder.path / CONFIG, dump_settings(loop.config, loop.trainer.machine.to_stored()))
+    loop.journal.history.files = MetricFiles(folder.path, loop.journal.history)

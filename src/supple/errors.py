@@ -35,6 +35,14 @@ class DivergenceError(SuppleError):
     """Too many updates in a row were not finite."""
 
 
+class RankError(SuppleError):
+    """The ranks of a job cannot meet, or one of them is lost."""
+
+
+class ClusterError(SuppleError):
+    """A Ray cluster cannot be joined."""
+
+
 class SuppleWarning(UserWarning):
     """Something went less well than it could, and work goes on."""
 

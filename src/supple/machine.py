@@ -32,7 +32,8 @@ class Machine:
 
 def resolve_machine(config: Config, eager_because: str | None) -> Machine:
     device = find_device(config.device)
-    free = max(_cores() - config.overlap, 1)  # overlapping leaves a core to the environments
+    # Overlapping leaves a core to the environments, and each worker on this machine gets one.
+    free = max(_cores() - (config.workers if config.workers and not config.cluster else config.overlap), 1)
     threads = min(torch.get_num_threads(), free, MOST_THREADS) if config.threads == "auto" else config.threads
     if threads > _cores():
         warn(f"`threads` is {threads}, but this process may use {_cores()} cores. Using {_cores()}.")

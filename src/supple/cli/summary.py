@@ -10,12 +10,16 @@ if TYPE_CHECKING:
 
 
 def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
+    speaks = agent._loop.ranks.is_first
     with agent:
         try:
             agent.learn()
         except (KeyboardInterrupt, SystemExit):
-            print(f"Stopped at step {agent.step_count:,}. `supple resume` goes on with {run_dir}.", file=sys.stderr)
+            if speaks:
+                print(f"Stopped at step {agent.step_count:,}. `supple resume` goes on with {run_dir}.", file=sys.stderr)
             raise
+    if not speaks:
+        return
     score, seconds = agent.policy.score, agent.metrics.get("time/time_elapsed", [0])[-1]
     if as_json:
         target = agent.config.stop_at_return

@@ -44,11 +44,12 @@ def run(arguments: list[str]) -> None:
     if options.resume and options.run_dir is None:
         raise SettingError("--resume needs --run-dir, to know which run to go on with.")
     env = options.env or settings.env
-    run_dir = options.run_dir or _new_folder(str(env))
 
     from supple.agent import Agent
+    from supple.ranks import Ranks
     from supple.runs.folder import checkpoints_at
 
+    run_dir = options.run_dir or Ranks.join().on_first(lambda: _new_folder(str(env)))
     # A run that goes on keeps its own total.
     defaults = {} if options.resume and checkpoints_at(run_dir).manifests() else {"steps": STEPS}
     flags |= {name: value for name, value in (defaults | {"progress": True}).items() if getattr(settings, name) is None}

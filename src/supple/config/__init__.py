@@ -5,7 +5,7 @@ A stored config leaves out the settings that were added after it, so a default h
 
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, ValidationError
 
 from supple.config.sections import (
     Actor,
@@ -61,6 +61,14 @@ __all__ = [
 ]
 
 
+def _host_and_port(address: str) -> str:
+    """Ray takes some other words, such as `local`, as an order to start a cluster."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise ValueError("should be the host:port of a Ray cluster's head, as `ray start --head` prints it")
+    return address
+
+
 class Config(Section):
     """Every setting of a run, as one frozen tree. A step is one transition of one environment."""
 
@@ -73,7 +81,7 @@ class Config(Section):
     wrappers: Annotated[tuple[Code, ...], BeforeValidator(as_listed)] = ()
     """Classes or functions that each wrap an environment, innermost first."""
     num_envs: Annotated[int, Field(ge=1, le=2**20), BeforeValidator(as_number)] | None = None
-    """Copies of the environment. Unset: the recipe's number for an id that Gymnasium or EnvPool ships, else 1."""
+    """Environments of each worker and rank. Unset: the recipe's for Gymnasium's and EnvPool's ids, else 1."""
     action_bounds: Annotated[tuple[Bound, Bound], BeforeValidator(as_plain)] | None = None
     """Lowest and highest action, as numbers or per joint. Unset: the space's bounds."""
     steps: Steps | None = None
@@ -96,8 +104,12 @@ class Config(Section):
     """Compile the update. `auto` does so once a run is long enough to gain by it."""
     precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
     """Autocast of the networks in the update. `auto` is bf16 on CUDA and XPU, and float32 elsewhere."""
-    workers: Literal[0] = 0
-    """Collector processes. Only 0 is supported."""
+    workers: Annotated[int, Field(ge=0, le=4096), BeforeValidator(as_number)] = 0
+    """Collector processes, each with `num_envs` environments. With 0, the learner's process steps them."""
+    cluster: Annotated[str, AfterValidator(_host_and_port)] | None = None
+    """Provisional. The `host:port` of a running Ray cluster, on which to place the workers."""
+    timeout: Annotated[float, Field(gt=0, le=1e6), BeforeValidator(as_number)] | None = None
+    """Seconds of silence before a worker is replaced, or a rank ends the job. Unset: 60, and 600 for ranks."""
     eval_every: Steps | None = None
     """Steps between evaluations; 0 is off. Unset: 10,000 (500 × `num_envs` if more), given a copy to use."""
     eval_episodes: Count = 10

@@ -1,4 +1,4 @@
-"""From a loss to new weights: unscale, check, clip, apply."""
+"""From a loss to new weights: reduce, unscale, check, clip, apply."""
 
 import inspect
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from supple.config import Network
 from supple.errors import SettingError, suggest
+from supple.ranks import ALONE
 
 Weights = Mapping[str, Tensor]
 LOSS_SCALE, LOSS_SCALE_GROWS_AFTER = 2.0**16, 2000  # as in `torch.amp.GradScaler`
@@ -27,7 +28,7 @@ class Stepper(nn.Module):
 
     def __init__(self, weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> None:
         super().__init__()
-        self.settings, self.scale_loss = settings, scale_loss
+        self.settings, self.scale_loss, self.ranks = settings, scale_loss, ALONE
         self.shapes = {name: weight.shape for name, weight in weights.items()}
         self.lr_factors = [lr_factors.get(name, 1.0) for name in weights]
         for counter in ("skipped", "skipped_in_a_row", "good_in_a_row"):
@@ -41,7 +42,7 @@ class Stepper(nn.Module):
             loss * self.loss_scale if self.scale_loss else loss, tensors, materialize_grads=True
         )
         with torch.no_grad():
-            gradient = torch.cat([part.reshape(-1) for part in gradients])
+            gradient, loss = self._reduced([part.reshape(-1) for part in gradients], loss)
             if self.scale_loss:
                 gradient = gradient / self.loss_scale
             squared_norm = gradient.square().sum()
@@ -51,6 +52,13 @@ class Stepper(nn.Module):
             self.apply_gradient(gradient, tensors, lr, ok)
             self._count(ok)
         return ok, norm
+
+    def _reduced(self, parts: list[Tensor], loss: Tensor) -> tuple[Tensor, Tensor]:
+        """The ranks' mean gradient and loss. The loss rides along, so that all ranks take or skip the step alike."""
+        if self.ranks.size == 1:
+            return torch.cat(parts), loss
+        flat = self.ranks.average(torch.cat([*parts, loss.reshape(1).to(parts[0].dtype)]))
+        return flat[:-1], flat[-1]
 
     def _count(self, ok: Tensor) -> None:
         self.skipped.add_(~ok)

@@ -17,6 +17,8 @@ from supple.learn.graphs import Graph
 from supple.learn.learner import Learner
 from supple.learn.steppers import is_traceable
 from supple.learn.update import Noise, Rates, Terms, update
+from supple.nets.normalizers import Normalizer
+from supple.ranks import ALONE, Ranks
 from supple.settings.tree import to_stored
 from supple.spaces import Groups, Spaces
 
@@ -30,14 +32,26 @@ _NOT_TRACED = {
     *("recipe", "env", "env_kwargs", "wrappers", "num_envs", "steps", "schedule_steps", "stop_at_return", "seed"),
     *("label", "init_from", "device", "threads", "compile", "eval_every", "eval_episodes", "checkpoint_every"),
     *("resume_episodes", "log_every", "log_info", "progress", "gamma", "n_step", "learning_starts", "random_steps"),
-    *("updates_per_step", "overlap", "reward_scale", "symmetry", "replay", "exploration"),
+    *(
+        "updates_per_step",
+        "overlap",
+        "reward_scale",
+        "symmetry",
+        "replay",
+        "exploration",
+        "workers",
+        "cluster",
+        "timeout",
+    ),
     *("lr", "tau", "schedule", "end_factor", "delay", "target_period", "initial"),
 }
 
 
 class Updater:
-    def __init__(self, learner: Learner, spaces: Spaces, compile_from: int | None) -> None:
-        self.learner, self.config, self.compile_from = learner, learner.config, compile_from
+    def __init__(self, learner: Learner, spaces: Spaces, compile_from: int | None, ranks: Ranks = ALONE) -> None:
+        self.learner, self.config, self.compile_from, self.ranks = learner, learner.config, compile_from, ranks
+        for name in learner.steppers:
+            learner.stepper(name).ranks = ranks
         self.count = 0
         self.random = Random(self.config.seed, "update", learner.device)
         self.identity = graph_identity(learner, spaces)
@@ -86,6 +100,8 @@ class Updater:
         if statistics and not all(terms.get(name, True) for name in ("critic_ok", "actor_ok")):
             for buffer, before in statistics:
                 buffer.copy_(before)
+        if statistics and self.ranks.size > 1:
+            self.ranks.take_from_first(_user_statistics(self.learner))
         return terms
 
     def _run_compiled(self, inputs: Any, critic_due: bool, actor_due: bool, with_terms: bool) -> Terms | None:
@@ -105,11 +121,15 @@ class Updater:
         )
 
     def draw_noise(self, rows: int) -> Noise:
-        critic = self.config.critic
-        normal = self.random.normal(2, rows, self.learner.actions.size)
+        """Every rank draws that of the joined batch, and takes its own rows."""
+        critic, joined = self.config.critic, rows * self.ranks.size
+        normal = self.random.normal(2, joined, self.learner.actions.size)
         subset = self.random.uniform(critic.count) if critic.target_rule == "subset" else None
-        dropout = self.random.uniform(3, critic.count, rows, sum(critic.hidden)) if critic.dropout else ()
-        return Noise(normal[0], normal[1], subset, *dropout)
+        dropout = self.random.uniform(3, critic.count, joined, sum(critic.hidden)) if critic.dropout else ()
+        by_row = [normal[0], normal[1], *dropout]
+        if joined > rows:
+            by_row = [noise.narrow(-2, rows * self.ranks.index, rows) for noise in by_row]
+        return Noise(by_row[0], by_row[1], subset, *by_row[2:])
 
     def rates(self, step: int) -> Rates:
         config = self.config
@@ -141,7 +161,7 @@ class Updater:
             return
         on_cpu = learner.device.type == "cpu"
         with torch.random.fork_rng([] if on_cpu else [learner.device], device_type=learner.device.type):
-            seed = derive_seed(self.config.seed, "user code", self.count)
+            seed = derive_seed(self.ranks.own_seed(self.config.seed), "user code", self.count)
             torch.default_generator.manual_seed(seed) if on_cpu else torch.manual_seed(seed)
             learner.actor.train()
             learner.critic.train()
@@ -194,6 +214,13 @@ class Updater:
                 self.learner.tally(name).sums.copy_(sums)
 
 
+def _user_statistics(learner: Learner) -> list[Tensor]:
+    """Each rank's batches move them differently. The normalisers are shared already."""
+    nets = (learner.actor, learner.critic, learner.target_actor, learner.target_critic, learner.average_actor)
+    modules = [module for net in nets if net is not None for module in net.modules()]
+    return [buffer for module in modules if not isinstance(module, Normalizer) for buffer in module.buffers(False)]
+
+
 def _flat_update(learner: Learner, batch: Batch, noise: Noise, rates: Rates, kind: tuple[bool, ...]) -> list[Tensor]:
     critic_due, actor_due, with_terms = kind
     with torch.enable_grad():
@@ -214,8 +241,10 @@ def uses_user_code(config: Config) -> bool:
     return any(part is not None for part in parts) or config.critic.loss not in ("mse", "huber")
 
 
-def why_eager(config: Config, spaces: Spaces) -> str | None:
+def why_eager(config: Config, spaces: Spaces, ranks: int = 1) -> str | None:
     """Why these settings cannot be compiled, if they cannot."""
+    if ranks > 1:
+        return "it exchanges gradients with other ranks"
     if uses_user_code(config):
         return "it calls your own modules or losses"
     if not (is_traceable(config.actor) and is_traceable(config.critic)):

@@ -7,17 +7,18 @@ stops at those rows, and so never crosses an episode's end, a gap, or the write 
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from supple.data import Chunk, Transition
+from supple.data import Chunk, Random, Transition
 from supple.errors import SettingError
 
 Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+Chunks = Iterable[tuple[int, Mapping[str, Tensor]]]  # each with its first slot
 CHUNK_BYTES = 4 * 2**20  # a save rewrites the chunk that it stopped in, so they are small
 
 
@@ -47,6 +48,7 @@ class Ring:
         self.env_index = torch.arange(envs, device=device)
         self.newest = torch.full((envs,), -1, device=device)  # the number of each environment's newest row
         self.is_open = torch.zeros(envs, dtype=torch.bool, device=device)  # whether that row's segment goes on
+        self.is_uneven = False  # whether environments write at their own pace, as those of workers do
 
     def _refuse_if_too_large(self) -> None:
         needed, room = self.slots * self.bytes_per_step, _memory(self.device)
@@ -59,19 +61,32 @@ class Ring:
     def slot(self, row: Tensor, env: Tensor) -> Tensor:
         return torch.add(env, row % self.rows, alpha=self.envs)
 
-    def add(self, step: Transition) -> None:
-        row = self.newest + ~self.is_open
-        spare = self.slots + self.env_index
-        here = torch.where(step.real, self.slot(row, self.env_index), spare)
-        there = torch.where(step.real, self.slot(row + 1, self.env_index), spare)
+    def add(self, step: Transition, envs: slice | None = None) -> None:
+        """A step of all environments, or of those in `envs`."""
+        index, newest, is_open = self.env_index, self.newest, self.is_open
+        if envs is not None:
+            index, newest, is_open = index[envs], newest[envs], is_open[envs]
+        row, spare = newest + ~is_open, self.slots + index
+        here = torch.where(step.real, self.slot(row, index), spare)
+        there = torch.where(step.real, self.slot(row + 1, index), spare)
         for name, field in self.obs.items():
             field.index_copy_(0, here, step.obs[name]).index_copy_(0, there, step.next_obs[name])
         self.action.index_copy_(0, here, step.action)
         self.reward.index_copy_(0, here, step.reward)
         self.terminated.index_copy_(0, here, step.terminated)
         self.is_transition.index_copy_(0, here, step.real).index_fill_(0, there, False)
-        self.newest = torch.where(step.real, row + 1, self.newest)
-        self.is_open = step.real & ~step.ended
+        newest, is_open = torch.where(step.real, row + 1, newest), step.real & ~step.ended
+        if envs is None:
+            self.newest, self.is_open = newest, is_open
+        else:
+            self.newest[envs], self.is_open[envs], self.is_uneven = newest, is_open, True
+
+    def draw_envs(self, random: Random, *shape: int) -> Tensor:
+        """In proportion to their rows, or the few steps of a slow or lost worker would be drawn over and over."""
+        if not self.is_uneven:
+            return random.integers(self.envs, *shape)
+        ends = self.newest.clamp(0, self.rows).cumsum(0)
+        return torch.bucketize(random.uniform(*shape) * ends[-1], ends[:-1], right=True)
 
     def cut(self, where: Tensor) -> None:
         """The next observation of these environments does not follow from their last."""
@@ -93,7 +108,7 @@ class Ring:
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows, "newest": self.newest, "is_open": self.is_open}
 
-    def load(self, state: Mapping[str, Any], chunks: Iterable[tuple[int, Mapping[str, Tensor]]]) -> bool:
+    def load(self, state: Mapping[str, Any], chunks: Chunks) -> bool:
         """Returns whether the stored ring had this one's shape. If not, its steps are dealt out anew."""
         rows, envs = state["rows"], len(state["newest"])
         same = (rows, envs) == (self.rows, self.envs)
@@ -105,6 +120,20 @@ class Ring:
         if not same:
             self._take_over(source)
         return same
+
+    def load_several(self, stored: Sequence[tuple[Mapping[str, Any], Chunks]]) -> None:
+        """Deals out the steps of stored rings of one shape, which were those of several ranks."""
+        rows, each = stored[0][0]["rows"], len(stored[0][0]["newest"])
+        envs = each * len(stored)
+        joined = Ring(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
+        for index, (state, chunks) in enumerate(stored):
+            joined.newest[index * each : (index + 1) * each] = state["newest"]
+            for start, tensors in chunks:
+                slots = start + torch.arange(len(tensors["reward"]))
+                target = joined.slot(slots // each, index * each + slots % each)
+                for name, field in joined.fields.items():
+                    field[target] = tensors[name]
+        self._take_over(joined)
 
     def _take_over(self, source: "Ring") -> None:
         kept = min(source.rows, math.ceil(self.slots / source.envs))

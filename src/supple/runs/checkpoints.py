@@ -1,13 +1,14 @@
 """A folder of checkpoints. Each is a manifest and immutable files; they share the replay chunks that did not change.
 
 Renaming the manifest into place is the commit. Nothing older is deleted before that is on disk.
+Each rank of a job writes its own state and replay, and rank 0 writes the one manifest once all have finished.
 """
 
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ from torch import Tensor
 from supple import storage
 from supple.data import Chunk
 from supple.errors import FileError, warn
+from supple.ranks import ALONE, Ranks
 
 KIND = "supple checkpoint"
 MAX_MANIFEST_BYTES = 64 * 2**20
 MAX_FILES = 250_000  # 1 TB of replay
 MAX_FILE_BYTES = 16 * 2**30
 _MANIFEST = re.compile(r"(\d{6,12})-manifest\.json")
-_DATA = re.compile(r"(\d{6,12})-(?:weights|optimizers|state|replay-\d+)\.safetensors")
+_DATA = re.compile(r"(\d{6,12})-(?:rank\d+-)?(?:weights|optimizers|state|replay-\d+)\.safetensors")
 
 Entry = dict[str, Any]  # a file's name, size and checksum
 
@@ -36,6 +38,8 @@ class Checkpoint:
     header: dict[str, Any]  # settings, spaces, machine and counters
     parts: dict[str, Any]
     chunks: list[Entry]
+    ranks: int = 1  # that wrote it
+    orphans: list["Checkpoint"] = field(default_factory=list)  # of ranks that the reading job lacks
 
     def read_chunks(self, first: int, stop: int) -> Iterator[tuple[int, dict[str, Tensor]]]:
         for entry in self.chunks:
@@ -55,29 +59,48 @@ class Checkpoints:
         """Newest first."""
         return [path for _, path in sorted(self._numbered(_MANIFEST), reverse=True)]
 
-    def commit(self, header: Mapping[str, Any], parts: Mapping[str, Any], chunks: Iterable[Chunk]) -> None:
-        number = 1 + max((number for number, _ in self._numbered(_MANIFEST) + self._numbered(_DATA)), default=0)
-        prefix = f"{number:06d}-"
-        manifest = self.folder / f"{prefix}manifest.json"
-        previous = self._previous()
+    def commit(
+        self, header: Mapping[str, Any], parts: Mapping[str, Any], chunks: Iterable[Chunk], ranks: Ranks = ALONE
+    ) -> None:
+        prefix, previous = ranks.on_first(lambda: (self._next_prefix(), self._previous()))
+        manifest, own_prefix = (
+            self.folder / f"{prefix}manifest.json",
+            prefix + f"rank{ranks.index}-" * bool(ranks.index),
+        )
         # Another agent may have saved here meanwhile, so a chunk is shared only if the folder still vouches for it.
         present = {(entry["file"], entry["sha256"]) for _, entries in previous for entry in entries}
         shared = {start: e for start, e in self.stored_chunks.items() if (e["file"], e["sha256"]) in present}
-        try:
-            entries = {name: self._write_part(prefix + name, part) for name, part in parts.items()}
-            stored = {chunk.start: self._write_chunk(prefix, chunk, shared.get(chunk.start)) for chunk in chunks}
-            content = {**header, "parts": entries, "chunks": list(stored.values())}
-            text = storage.seal(KIND, content).encode()
-            _check_limits(manifest, len(text), _entries(content))  # what could not be read again is no checkpoint
+
+        def write_share() -> dict[str, Any]:
+            entries = {name: self._write_part(own_prefix + name, part) for name, part in parts.items()}
+            stored = [self._write_chunk(own_prefix, chunk, shared.get(chunk.start)) for chunk in chunks]
             with storage.writing(self.folder):
                 storage.sync(self.folder)
-            storage.write_atomically(manifest, text)
+            return {"parts": entries, "chunks": stored}
+
+        try:
+            shares = ranks.together(write_share)
+            content = {**header, **shares[0]} | ({"ranks": shares[1:]} if ranks.size > 1 else {})
+            ranks.on_first(lambda: self._write_manifest(manifest, content))
         except BaseException:
-            if not manifest.exists():
+            if ranks.is_first and not manifest.exists():
                 _delete(self.folder.glob(f"{prefix}*.safetensors"))
             raise
-        self.stored_chunks = stored
-        self._prune([(manifest, _entries(content)), *previous])
+        self.stored_chunks = {entry["start"]: entry for entry in shares[ranks.index]["chunks"]}
+        if ranks.is_first:
+            self._prune([(manifest, _entries(content)), *previous])
+
+    def _next_prefix(self) -> str:
+        last = max((number for number, _ in self._numbered(_MANIFEST) + self._numbered(_DATA)), default=0)
+        return f"{last + 1:06d}-"
+
+    def _write_manifest(self, manifest: Path, content: Mapping[str, Any]) -> None:
+        text = storage.seal(KIND, content).encode()
+        _check_limits(manifest, len(text), _entries(content))  # what could not be read again is no checkpoint
+        for rank, share in enumerate(content.get("ranks", ()), 1):
+            if not (self.folder / share["parts"]["state"]["file"]).is_file():
+                raise FileError(f"Rank {rank}'s files are not in {self.folder}. Choose a folder that all ranks share.")
+        storage.write_atomically(manifest, text)
 
     def _previous(self) -> list[tuple[Path, list[Entry]]]:
         """The newest checkpoint that is not known to be damaged, if there is one."""
@@ -112,9 +135,9 @@ class Checkpoints:
         _delete(path for _, path in self._numbered(_DATA) if path.name not in used)
         _delete(self.folder.glob(f".[0-9]*{storage.PARTIAL}"))
 
-    def load(self, *, only_weights: bool = False) -> Checkpoint:
+    def load(self, *, only_weights: bool = False, ranks: Ranks = ALONE) -> Checkpoint:
         """The newest that is whole, or with `only_weights` the newest whose weights are."""
-        manifests, faults = self.manifests(), []
+        manifests, faults = ranks.on_first(self.manifests), []
         if not manifests:
             raise FileError(
                 f"There is no checkpoint in {self.folder}. Give a run folder, or a path that `Agent.save` wrote; "
@@ -122,7 +145,8 @@ class Checkpoints:
             )
         for manifest in manifests:
             try:
-                checkpoint = _read_checkpoint(manifest, only_weights)
+                with ranks.all_or_none():
+                    checkpoint = _read_checkpoint(manifest, only_weights, ranks)
             except storage.NewerFormatError:
                 raise
             except FileError as error:
@@ -132,8 +156,8 @@ class Checkpoints:
             if faults:
                 warn(f"{faults[0]} Falling back to the older checkpoint {manifest.name}.")
             return checkpoint
-        if self.manifests() != manifests:  # a live run has pruned them meanwhile
-            return self.load(only_weights=only_weights)
+        if ranks.on_first(self.manifests) != manifests:  # a live run has pruned them meanwhile
+            return self.load(only_weights=only_weights, ranks=ranks)
         cure = "" if only_weights else ", or start a new run from its weights with `init_from`"
         causes = " ".join(list(dict.fromkeys(faults))[:2])
         raise FileError(f"No checkpoint in {self.folder} is whole. {causes} Restore it from a copy{cure}.")
@@ -174,19 +198,28 @@ def _check_limits(path: Path, size: int, entries: list[Entry]) -> None:
 
 
 def _entries(content: Mapping[str, Any]) -> list[Entry]:
-    return [*content["parts"].values(), *content["chunks"]]
+    shares = [content, *content.get("ranks", ())]
+    return [entry for share in shares for entry in (*share["parts"].values(), *share["chunks"])]
 
 
-def _read_checkpoint(path: Path, only_weights: bool) -> Checkpoint:
+def _read_checkpoint(path: Path, only_weights: bool, ranks: Ranks) -> Checkpoint:
+    """The shares of the ranks that wrote it are dealt out among those that read it."""
     header = _read_manifest(path)
-    with storage.reading(path):
-        parts, chunks = header.pop("parts"), header.pop("chunks")
-        if only_weights:
-            parts, chunks = {"weights": parts["weights"]}, []
-        parts = {name: storage.unpack(e["tree"], _read_tensors(path.parent, e)) for name, e in parts.items()}
+
+    def read(parts: dict[str, Entry], chunks: list[Entry], writers: int) -> Checkpoint:
+        unpacked = {name: storage.unpack(e["tree"], _read_tensors(path.parent, e)) for name, e in parts.items()}
         for entry in chunks:
             _verify(path.parent, entry)
-    return Checkpoint(path, header, parts, chunks)
+        return Checkpoint(path, header, unpacked, chunks, writers)
+
+    with storage.reading(path):
+        shares = [{"parts": header.pop("parts"), "chunks": header.pop("chunks")}, *header.pop("ranks", ())]
+        if only_weights:
+            return read({"weights": shares[0]["parts"]["weights"]}, [], len(shares))
+        own, *orphans = shares[ranks.index % len(shares) :: ranks.size]
+        checkpoint = read(shares[0]["parts"] | own["parts"], own["chunks"], len(shares))
+        checkpoint.orphans = [read(share["parts"], share["chunks"], len(shares)) for share in orphans]
+    return checkpoint
 
 
 def _read_tensors(folder: Path, entry: Entry) -> dict[str, Tensor]:

@@ -12,7 +12,8 @@ class Facts(NamedTuple):
 
     discrete: bool
     has_lists: bool
-    num_envs: int
+    num_envs: int  # of one rank, over all its workers
+    ranks: int = 1
 
 
 def _sequence_length(c: Config) -> int:
@@ -125,8 +126,17 @@ REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
         "(1 + the number of mirrors), and with memory of that times `recurrent.length`.",
     ),
     (
-        lambda c, env: c.replay.capacity < env.num_envs * (c.history + 1),
+        lambda c, env: env.ranks > 1 and c.batch_size % (env.ranks * (1 + len(c.symmetry)) * _sequence_length(c)),
+        "`batch_size` is shared out among the ranks, so it should be a multiple of their number "
+        "(and each rank's share a multiple of what mirrors and sequences need).",
+    ),
+    (
+        lambda c, env: c.replay.capacity < env.ranks * env.num_envs * (c.history + 1),
         "`replay.capacity` should hold at least `history` + 1 steps for each environment.",
+    ),
+    (
+        lambda c, env: c.cluster and not c.workers,
+        "`cluster` says where the workers run, and there are none. Set `workers`, or leave `cluster` out.",
     ),
 ]
 

@@ -28,7 +28,7 @@ class Run(Protocol):
 
     @property
     def env(self) -> Any:
-        """The environment as it was given or made; a list, where supple made several copies."""
+        """The environment as it was given or made; a list, where supple made several copies; None with workers."""
 
     @property
     def policy(self) -> Policy: ...
@@ -44,7 +44,10 @@ class LearnEvent:
 
 @dataclass(frozen=True)
 class StepEvent:
-    """One vector step. Tensors are [env, ...], observations are dicts of groups, and `info` maps keys to arrays."""
+    """One vector step. Tensors are [env, ...], observations are dicts of groups, and `info` maps keys to arrays.
+
+    With workers, it is a step of one worker's environments.
+    """
 
     obs: Obs
     action: Tensor  # in the environment's units

@@ -13,7 +13,8 @@ from supple.errors import FileError, SpaceError, import_extra, suggest, warn
 from supple.replay.demonstrations import Segment
 from supple.spaces import Spaces
 from supple.train.fit import check_same_spaces
-from supple.train.trainer import LARGEST_VALUE, Trainer
+from supple.train.soundness import LARGEST_VALUE
+from supple.train.trainer import Trainer
 
 FIELDS = ("observations", "actions", "rewards", "terminations")  # as Minari names them
 

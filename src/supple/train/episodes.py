@@ -34,6 +34,7 @@ class _Pending(NamedTuple):
     fields: tuple[str, ...]
     success: Any
     logged: dict[str, Any]
+    first_env: int  # a worker's step covers only its own environments
 
 
 class Episodes:
@@ -48,14 +49,14 @@ class Episodes:
         self.pending: list[_Pending] = []
         self.warned: set[str] = set()
 
-    def add(self, step: Step, sound: Mapping[str, Tensor], step_count: int) -> bool:
+    def add(self, step: Step, sound: Mapping[str, Tensor], step_count: int, first_env: int = 0) -> bool:
         """Returns whether this is a good time to `settle`."""
         idle = torch.zeros_like(step.real) if step.idle is None else step.idle
         table = torch.stack([step.reward, step.terminated, step.truncated, step.real, idle, *sound.values()])
         logged = {key: _kept(look_up(step.info, key)) for key in self.log_info}
         may_have_ended = not table.is_cpu or table.numpy()[1:3].any()
         success = _kept(find_success(step.info)) if may_have_ended else None
-        self.pending.append(_Pending(step_count, table, tuple(sound), success, logged))
+        self.pending.append(_Pending(step_count, table, tuple(sound), success, logged, first_env))
         return table.is_cpu or len(self.pending) >= MOST_PENDING
 
     def settle(self) -> list[Episode]:
@@ -71,8 +72,10 @@ class Episodes:
             self._warn_once("time-outs", _NO_FINAL_OBSERVATION)
         if not sound.all():
             self._report_unsound(step, ~sound & ~idle)
-        self.returns += np.where(sound[step.fields.index("reward")] & ~idle, table[0], 0)
-        self.lengths += ~idle
+        envs = slice(step.first_env, step.first_env + len(idle))
+        returns, lengths = self.returns[envs], self.lengths[envs]
+        returns += np.where(sound[step.fields.index("reward")] & ~idle, table[0], 0)
+        lengths += ~idle
         for key, value in step.logged.items():
             if value is not None:
                 numbers = as_numbers(value, key)
@@ -82,16 +85,16 @@ class Episodes:
                 sums[1] += float(np.isfinite(numbers).sum())
         ended = np.flatnonzero(terminated | truncated).tolist()
         success = on_host(step.success) if ended else None
-        episodes = [Episode(i, float(self.returns[i]), int(self.lengths[i]), success_of(success, i)) for i in ended]
+        episodes = [Episode(envs.start + i, float(returns[i]), int(lengths[i]), success_of(success, i)) for i in ended]
         if episodes:
             self.recent.extend((episode.episode_return, episode.length, episode.success) for episode in episodes)
             self.count += len(episodes)
-            self.forget(ended)
+            returns[ended], lengths[ended] = 0, 0
         return episodes
 
     def _report_unsound(self, step: _Pending, unsound: np.ndarray) -> None:
         self.dropped += int(unsound.any(0).sum())
-        for field, env in np.argwhere(unsound).tolist():
+        for field, env in (np.argwhere(unsound) + np.array([0, step.first_env])).tolist():
             if len(self.warned) < MOST_WARNINGS:
                 self._warn_once(
                     f"{env} {field}",

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from supple.errors import FileError, warn
@@ -10,6 +10,14 @@ from supple.policy import BEST, Policy
 from supple.runs.folder import RunFolder
 from supple.runs.metrics import History
 from supple.runs.names import EDGE_MASS_WARNING, SECONDS, STEP
+
+_COUNTS = ("time/episodes", "rollout/dropped_steps", "workers/restarts")
+
+
+def pooled(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """One row from those of the ranks: their counts added, and the rest averaged."""
+    columns = {name: [row[name] for row in rows if name in row] for some in rows for name in some}
+    return {name: sum(values) / (1 if name in _COUNTS else len(values)) for name, values in columns.items()}
 
 
 class Journal:

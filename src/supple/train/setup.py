@@ -1,7 +1,7 @@
 """From the user's arguments to complete settings and open environments."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -14,12 +14,15 @@ from supple.envs.sources import POOL, is_instance, is_shipped_id, open_env
 from supple.errors import EnvError, FileError, SettingError, warn
 from supple.learn.updater import why_eager
 from supple.machine import Machine, resolve_machine, reuse_machine
+from supple.ranks import Ranks
 from supple.recipes import DEFAULT, Task, find_recipe
 from supple.runs.checkpoints import Checkpoint
 from supple.settings.refusals import Facts, refuse_conflicts
 from supple.settings.tree import Tree, from_stored, merge, override
 from supple.spaces import ActionMap, Groups, Spaces
 from supple.train.fit import check_same_meaning, check_same_spaces
+from supple.train.workers.opening import open_pool
+from supple.train.workers.pool import Pool
 from supple.user_code import import_path, is_importable
 
 EVAL_EVERY = 10_000
@@ -28,19 +31,21 @@ EVAL_EVERY = 10_000
 @dataclass
 class Setup:
     config: Config
-    spaces: Spaces
+    spaces: Spaces  # with the environments of all this rank's workers
     machine: Machine
+    ranks: Ranks
     envs: Adapter | None
+    pool: Pool | None  # in place of `envs`
     eval_envs: Adapter | None
     may_copy: bool  # whether one more copy may be made for evaluation
 
     def close(self) -> None:
-        for envs in (self.envs, self.eval_envs):
+        for envs in (self.envs, self.pool, self.eval_envs):
             if envs is not None:
                 envs.close()
 
 
-def new_setup(env: Any, asked: Tree, eval_env: Any, fit: Callable[[Spaces], Tree] | None = None) -> Setup:
+def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[[Spaces], Tree] | None = None) -> Setup:
     """`fit` gives further settings once the spaces are known. They lie between the recipe's and those asked for."""
     early = Config(**asked)  # A mistake in the settings shows before any environment is made.
     name = asked.get("recipe", DEFAULT)
@@ -48,23 +53,24 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, fit: Callable[[Spaces], Tree
     env = early.env if env is None else env
     if env is None:
         raise EnvError("No environment was given. Pass one, such as 'Hopper-v5', or set `env` in the settings file.")
+    early, asked = _without_impossible_workers(env, early, asked, adapts="env" in asked)
     envs, spaces, is_shipped = _open(env, early, recipe.copies)
     try:
         if fit is not None:
             asked = merge(fit(spaces), asked)
             early = Config(**asked)
-        if early.num_envs not in (None, spaces.num_envs):
+        if early.num_envs not in (None, each := _envs_each(early, spaces)):
             _adapt_or_refuse(
                 "env" in asked,
-                f"`num_envs` is {early.num_envs}, but the environment that was given has {spaces.num_envs}.",
+                f"`num_envs` is {early.num_envs}, but the environment that was given has {each}.",
                 "Leave `num_envs` out, or pass a function that makes one environment.",
             )
         actions = ActionMap(spaces.action_space, early.action_bounds)
         has_images = any(group.kind == "image" for group in Groups.stored(spaces.observation_space, early))
         half_range = 0.0 if actions.discrete else float(actions.half_range[actions.half_range > 0].log().mean())
-        config = recipe.build(Task(spaces.num_envs, actions.discrete, has_images, half_range))
+        config = recipe.build(Task(spaces.num_envs * ranks.size, actions.discrete, has_images, half_range))
         config = override(config, asked | {"recipe": name})
-        return _finish(config, env, envs, spaces, is_shipped, eval_env, adapts="env" in asked)
+        return _finish(config, env, envs, spaces, is_shipped, eval_env, ranks, adapts="env" in asked)
     except BaseException:
         if envs is not None:
             envs.close()
@@ -85,12 +91,13 @@ def _read_header(checkpoint: Checkpoint) -> tuple[Config, Spaces, Machine]:
         torch.device(machine.device)
         Config(threads=machine.threads, steps=machine.compile_from)
         # Against a tensor's real size, before that many environments are made.
-        if not config.num_envs == spaces.num_envs == len(checkpoint.parts["state"]["episodes"]["returns"]):
+        count = (config.num_envs or 0) * max(config.workers, 1)
+        if not count == spaces.num_envs == len(checkpoint.parts["state"]["episodes"]["returns"]):
             raise FileError(f"{checkpoint.path} is damaged: its numbers of environments differ. Use another copy.")
     return config, spaces, machine
 
 
-def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, trust_code: bool) -> Setup:
+def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, ranks: Ranks, trust_code: bool) -> Setup:
     before, stored_spaces, machine = _read_header(checkpoint)
     stored = dict(checkpoint.header["settings"])
     if asked.get("recipe", before.recipe) != before.recipe:
@@ -110,7 +117,16 @@ def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, t
     if is_other and not is_shipped_id(env):
         config = override(config, {name: None for name in ("num_envs", "resume_episodes") if name not in asked})
     env = config.env if env is None else env
-    envs, spaces, is_shipped = _open(stored_spaces if env is None else env, config, 1)
+    if not config.workers and "cluster" not in asked:
+        config = override(config, {"cluster": None})
+    if env is not None:
+        config, _ = _without_impossible_workers(env, config, asked, adapts="workers" not in asked)
+    # Workers whose spaces are known start only when they are needed.
+    known = None if is_other else replace(stored_spaces, num_envs=(config.num_envs or 1) * max(config.workers, 1))
+    if env is None:
+        envs, spaces, is_shipped = None, known if config.workers and known else stored_spaces, False
+    else:
+        envs, spaces, is_shipped = _open(env, config, 1, known, trusts_cluster=trust_code or "cluster" in asked)
     try:
         check_same_spaces(stored_spaces, spaces, config, "The environment", actor_only=False)
         if eval_env is not None and not config.eval_every and "eval_every" not in asked:
@@ -118,7 +134,16 @@ def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, t
         # A run that had `eval_env` never asked for a copy of its own environment.
         may_copy = is_shipped or "eval_every" in asked or (bool(checkpoint.header.get("may_copy")) and not is_other)
         setup = _finish(
-            config, env, envs, spaces, is_shipped, eval_env, adapts=True, may_copy=may_copy, stored=(machine, before)
+            config,
+            env,
+            envs,
+            spaces,
+            is_shipped,
+            eval_env,
+            ranks,
+            adapts=True,
+            may_copy=may_copy,
+            stored=(machine, before),
         )
     except BaseException:
         if envs is not None:
@@ -130,20 +155,41 @@ def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, t
 _DECIDED_ONCE = ("schedule_steps", "random_steps", "num_envs", "eval_every", "resume_episodes", "steps")
 
 
-def _open(env: Any, config: Config, shipped_count: int) -> tuple[Adapter | None, Spaces, bool]:
+def _open(
+    env: Any, config: Config, shipped_count: int, known: Spaces | None = None, *, trusts_cluster: bool = True
+) -> tuple[Adapter | Pool | None, Spaces, bool]:
     if isinstance(env, Spaces):
         return None, env, False
+    if config.workers:
+        return *open_pool(env, config, shipped_count, known, trusts_cluster), is_shipped_id(env)
     envs, is_shipped = open_env(env, config, config.num_envs, shipped_count)
     return envs, envs.spaces, is_shipped
+
+
+def _without_impossible_workers(env: Any, config: Config, asked: Tree, *, adapts: bool) -> tuple[Config, Tree]:
+    if not config.workers or not is_instance(env):
+        return config, asked
+    _adapt_or_refuse(
+        adapts,
+        f"`workers` make their own environments, and this {type(env).__name__} cannot be sent to them.",
+        "Pass an id, a class or a function that makes one; or set workers=0.",
+    )
+    none = {"workers": 0, "cluster": None}
+    return override(config, none), asked | none
+
+
+def _envs_each(config: Config, spaces: Spaces) -> int:
+    return spaces.num_envs // max(config.workers, 1)
 
 
 def _finish(
     config: Config,
     env: Any,
-    envs: Adapter | None,
+    envs: Adapter | Pool | None,
     spaces: Spaces,
     is_shipped: bool,
     eval_env: Any,
+    ranks: Ranks,
     *,
     adapts: bool,
     may_copy: bool = True,
@@ -163,7 +209,7 @@ def _finish(
 
     categorical = config.critic.head == "categorical"
     defaults = {
-        "eval_every": max(EVAL_EVERY, 500 * spaces.num_envs) if can_evaluate else 0,
+        "eval_every": max(EVAL_EVERY, 500 * spaces.num_envs * ranks.size) if can_evaluate else 0,
         "resume_episodes": is_shipped and not env.startswith(POOL),
         "random_steps": 0 if config.init_from else config.learning_starts,
         "schedule_steps": config.steps or None,
@@ -172,26 +218,33 @@ def _finish(
         "critic.atoms": {"categorical": 101, "quantile": 25}.get(config.critic.head),
     }
     unset = {name: value for name, value in defaults.items() if attrgetter(name)(config) is None}
-    config = override(config, unset | {"env": source, "num_envs": spaces.num_envs})
+    config = override(config, unset | {"env": source, "num_envs": _envs_each(config, spaces)})
 
     groups = Groups.stored(spaces.observation_space, config)
     has_lists = any(group.kind == "sequence" for group in groups)
-    refuse_conflicts(
-        config, Facts(ActionMap(spaces.action_space, config.action_bounds).discrete, has_lists, spaces.num_envs)
-    )
-    if stored is None:
-        machine = resolve_machine(config, why_eager(config, spaces))
-    else:
-        changed = {
-            name for name in ("device", "threads", "compile") if getattr(config, name) != getattr(stored[1], name)
-        }
-        machine = reuse_machine(config, why_eager(config, spaces), stored[0], changed)
-    if envs is not None:
-        envs.bind(groups, config)
+    is_discrete = ActionMap(spaces.action_space, config.action_bounds).discrete
+    refuse_conflicts(config, Facts(is_discrete, has_lists, spaces.num_envs, ranks.size))
+    machine = _machine(config, spaces, ranks, stored)
+    own, pool = (None, envs) if isinstance(envs, Pool) else (envs, None)
+    if own is not None:
+        own.bind(groups, config)
+    if pool is not None:
+        pool.bind(config, spaces, ranks.own_seed(config.seed))
     if eval_env is not None and eval_env is env and is_instance(env):
         raise EnvError("`eval_env` is the training environment itself. Give a second one, or leave it out.")
     eval_envs = None if eval_env is None else open_for_evaluation(eval_env, spaces, config)
-    return Setup(config, spaces, machine, envs, eval_envs, may_copy)
+    return Setup(config, spaces, machine, ranks, own, pool, eval_envs, may_copy)
+
+
+def _machine(config: Config, spaces: Spaces, ranks: Ranks, stored: tuple[Machine, Config] | None) -> Machine:
+    eager_because = why_eager(config, spaces, ranks.size)
+    if stored is None:
+        return resolve_machine(config, eager_because)
+    machine, before = stored
+    if ranks.size > 1:  # the stored device is rank 0's
+        machine = replace(machine, device=torch.device(machine.device).type)
+    changed = {name for name in ("device", "threads", "compile") if getattr(config, name) != getattr(before, name)}
+    return reuse_machine(config, eager_because, machine, changed)
 
 
 def _adapt_or_refuse(adapts: bool, problem: str, cure: str) -> None:

@@ -8,9 +8,13 @@ from typing import Any, Self
 
 
 class StopSignals:
-    """With nowhere to save, only Ctrl-C is deferred, which keeps the agent usable."""
+    """With nowhere to save, only Ctrl-C is deferred, which keeps the agent usable.
 
-    def __init__(self, can_save: bool) -> None:
+    A rank may get one signal twice, from the scheduler and from `torchrun`. So there `ignores_repeats`.
+    """
+
+    def __init__(self, can_save: bool, ignores_repeats: bool = False) -> None:
+        self.ignores_repeats = ignores_repeats
         names = ("SIGINT", "SIGTERM", "SIGUSR1") if can_save else ("SIGINT",)
         is_main = threading.current_thread() is threading.main_thread()
         self.numbers = [getattr(signal, name) for name in names if is_main and hasattr(signal, name)]
@@ -29,8 +33,8 @@ class StopSignals:
             raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + self.received)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.received is None:
-            self.received = number
+        if self.received is None or self.ignores_repeats:
+            self.received = self.received or number
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
         else:

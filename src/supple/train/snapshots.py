@@ -34,19 +34,22 @@ def save(loop: "Loop", checkpoints: Checkpoints, *, replay: bool, optimizers: bo
         "settings": to_stored(loop.config),
         "machine": trainer.machine.to_stored(),
         "spaces": trainer.spaces.to_stored(),
-        "may_copy": loop.may_copy,
+        "may_copy": loop.envs.may_copy,
         "counters": {"steps": trainer.step_count, "updates": trainer.updater.count},
     }
-    state = _own_state(loop) | {
-        "ring": trainer.ring.state_dict() if replay else None,
-        "demonstrations": demonstrations.state_dict() if replay and demonstrations.used else None,
-        "callbacks": loop.callbacks.state_dict(),
-        "envs": loop.envs_state(),
-    }
+    with loop.ranks.all_or_none():  # it calls the user's `state_dict`s
+        state = _own_state(loop) | {
+            "ring": trainer.ring.state_dict() if replay else None,
+            "demonstrations": demonstrations.state_dict() if replay and demonstrations.used else None,
+            "callbacks": loop.callbacks.state_dict(),
+            "envs": loop.envs.state_dict(),
+        }
     parts: dict[str, Any] = {"weights": learner.state_dict(), "state": state}
     if optimizers:
         parts["optimizers"] = {name: learner.stepper(name).moments() for name in learner.steppers}
-    checkpoints.commit(header, parts, chain(trainer.ring.chunks(), demonstrations.chunks()) if replay else ())
+    chunks = chain(trainer.ring.chunks(), demonstrations.chunks()) if replay else ()
+    # All else is the same on every rank.
+    checkpoints.commit(header, parts if loop.ranks.is_first else {"state": state}, chunks, loop.ranks)
 
 
 def _own_state(loop: "Loop") -> dict[str, Any]:
@@ -75,14 +78,17 @@ def restore(loop: "Loop", source: Checkpoints, checkpoint: Checkpoint) -> None:
         if checkpoint.header["settings"]["temperature"]["initial"] != loop.config.temperature.initial:
             weights["temperature.log_alpha"] = learner.temperature.log_alpha.detach()
         load_weights(learner, weights, checkpoint.path)
-        ring = checkpoint.parts["state"]["ring"]
+        ring, has_same_ranks = checkpoint.parts["state"]["ring"], checkpoint.ranks == loop.ranks.size
         try:
             if demonstrations := checkpoint.parts["state"].get("demonstrations"):
                 trainer.sampler.demonstrations.load(demonstrations, checkpoint.read_chunks(FIRST_SLOT, 2 * FIRST_SLOT))
-            if ring is not None and trainer.ring.load(ring, checkpoint.read_chunks(0, FIRST_SLOT)):
+            if ring is not None and not has_same_ranks:
+                shares = (checkpoint, *checkpoint.orphans)
+                trainer.ring.load_several([(s.parts["state"]["ring"], s.read_chunks(0, FIRST_SLOT)) for s in shares])
+            elif ring is not None and trainer.ring.load(ring, checkpoint.read_chunks(0, FIRST_SLOT)):
                 source.adopt(checkpoint)
         except FileError:
-            if checkpoint.path.exists():
+            if checkpoint.path.exists() or loop.ranks.size > 1:
                 raise
             return restore(loop, source, source.load())  # a live run has pruned it meanwhile
 
@@ -96,11 +102,11 @@ def restore(loop: "Loop", source: Checkpoints, checkpoint: Checkpoint) -> None:
         loop.policy.step_count = trainer.step_count
         loop.episodes.load_state_dict(state["episodes"])
         loop.journal.load_state_dict(state["journal"])
-        loop.stored_envs, loop.surplus, loop.checked_step = state["envs"], state["surplus"], state["checked_step"]
-        if settings["num_envs"] == trainer.spaces.num_envs:
+        loop.envs.stored, loop.surplus, loop.checked_step = state["envs"], state["surplus"], state["checked_step"]
+        if has_same_ranks and checkpoint.header["spaces"]["num_envs"] == trainer.spaces.num_envs:
             loop.expected = state["expected"]
-        elif loop.stored_envs is not None:
-            loop.stored_envs["obs"] = None
+        elif loop.envs.stored is not None:
+            loop.envs.stored["obs"] = None
         if ring is None:
             trainer.refill()
         callbacks = {"sums": dict(state["callbacks"]["sums"]), "own": [[n, s] for n, s in state["callbacks"]["own"]]}

@@ -16,34 +16,34 @@ from supple.learn.learner import Learner
 from supple.learn.updater import Updater
 from supple.machine import Machine, find_device
 from supple.policy import Policy
+from supple.ranks import ALONE, Ranks
 from supple.replay.ring import Ring
 from supple.replay.sampler import Sampler
 from supple.replay.symmetry import Symmetry
 from supple.spaces import ActionMap, Groups, Spaces
 from supple.train.exploration import Explorer
+from supple.train.soundness import check_step, tamed
 
-LARGEST_VALUE = 1e15  # anything larger comes from a simulator that blew up, and its square would overflow
 BYTES_SAMPLED_AT_ONCE = 2**27
 
 
 class Trainer:
-    def __init__(self, spaces: Spaces, config: Config, machine: Machine) -> None:
-        self.spaces, self.config, self.machine = spaces, config, machine
+    def __init__(self, spaces: Spaces, config: Config, machine: Machine, ranks: Ranks = ALONE) -> None:
+        self.spaces, self.config, self.machine, self.ranks = spaces, config, machine, ranks
+        own = _share_of(config, ranks)
         self.device = find_device(machine.device)
         self.groups = Groups.stored(spaces.observation_space, config)
         self.learner = Learner(spaces, config, self.device)
-        self.updater = Updater(self.learner, spaces, machine.compile_from)
+        self.updater = Updater(self.learner, spaces, machine.compile_from, ranks)
         self.policy = Policy(self.learner.deployed_actor(), spaces, config)
         self.actions = self.learner.actions
-        self.explorer = Explorer(self.learner.actor, self.actions, spaces.num_envs, config, self.device)
+        self.explorer = Explorer(self.learner.actor, self.actions, spaces.num_envs, own, self.device)
 
         replay_device = find_device(config.replay.device) if config.replay.device else self.device
-        self.ring = Ring(
-            self.groups.layout(), self.actions.size, config.replay.capacity, spaces.num_envs, replay_device
-        )
+        self.ring = Ring(self.groups.layout(), self.actions.size, own.replay.capacity, spaces.num_envs, replay_device)
         own_actions = ActionMap(spaces.action_space, config.action_bounds)
         symmetry = Symmetry(self.groups, own_actions, config, replay_device) if config.symmetry else None
-        self.sampler = Sampler(self.ring, self.groups, symmetry, config)
+        self.sampler = Sampler(self.ring, self.groups, symmetry, own)
         batch_bytes = 2 * config.batch_size * config.history * self.ring.bytes_per_step
         self.batches_at_once = max(BYTES_SAMPLED_AT_ONCE // batch_bytes, 1)
 
@@ -65,7 +65,7 @@ class Trainer:
         if self.device.type != "cpu" and self.explorer.actor is self.learner.actor and self.updater.is_warm(1):
             graph = Graph(self.learner.actor, _act, "act")
             self.explorer.actor = lambda *inputs: [output.clone() for output in graph(*inputs)]
-        seen = {name: _tamed(obs[name]) for name in self.policy.layout}
+        seen = {name: tamed(obs[name]) for name in self.policy.layout}
         return self.explorer.act(to_device(seen, self.device), self.step_count < (self.config.random_steps or 0))
 
     def act_ahead(self, obs: Obs) -> None:
@@ -96,30 +96,57 @@ class Trainer:
             running.result()
 
     @torch.no_grad()
-    def record(self, obs: Obs, action: Tensor, step: Step) -> dict[str, Tensor]:
-        """Stores a vector step. Returns, for each field, which environments' values were sound."""
-        fields = {
-            "reward": [step.reward],
-            **{f"observation {name!r}": [x, step.successor[name]] for name, x in obs.items()},
-        }
-        sound = {name: _is_sound(parts) for name, parts in fields.items() if parts[0].is_floating_point()}
-        real = torch.stack([step.real, *sound.values()]).all(0)
+    def record(self, obs: Obs, action: Tensor, step: Step, envs: slice | None = None) -> dict[str, Tensor]:
+        """Stores a vector step, or with `envs` a worker's. Returns, for each field, whose values were sound."""
+        real, sound = check_step(obs, step)
         transition = Transition(
             obs, action, step.reward, step.successor, step.terminated, step.terminated | step.truncated, real
         )
         stored = to_device(transition, self.ring.device)
-        self.ring.add(stored)
+        self.ring.add(stored, envs)
         local = stored if self.ring.device == self.device else to_device(transition, self.device)
-        self.learner.observe(local.obs, local.real)
-        if self.learner.reward_scale.adaptive and self.config.critic.learn:
-            # A time limit does not end the return that the critic has to hold.
-            updated = torch.add(local.reward, self.running_return, alpha=self.config.gamma)
-            self.running_return = torch.where(local.real, updated, self.running_return)
-            self.learner.reward_scale.observe(self.running_return, local.real)
-            self.running_return = self.running_return * ~local.terminated
-        self.explorer.restart(local.ended | ~local.real)
-        self.step_count, self.action_ahead = self.step_count + step.moved, None
+        self._observe(local.obs, local.real, self._add_to_return(local, envs) if self._scales_rewards else None)
+        if envs is None:
+            self.explorer.restart(local.ended | ~local.real)
+        self.step_count, self.action_ahead = self.step_count + self.ranks.total(step.moved), None
         return sound
+
+    @torch.no_grad()
+    def record_nothing(self) -> None:
+        """The other ranks record a step, and this one has none."""
+        nothing = torch.zeros(self.config.num_envs or 1, device=self.device)
+        obs = to_device(self.groups.zeros(len(nothing)), self.device)
+        self._observe(obs, nothing.bool(), nothing if self._scales_rewards else None)
+        self.step_count += self.ranks.total(0)
+
+    @property
+    def _scales_rewards(self) -> bool:
+        return self.config.reward_scale == "auto" and self.config.critic.learn
+
+    def _add_to_return(self, step: Transition, envs: slice | None) -> Tensor:
+        before = self.running_return if envs is None else self.running_return[envs]
+        running = torch.where(step.real, torch.add(step.reward, before, alpha=self.config.gamma), before)
+        # A time limit does not end the return that the critic has to hold.
+        if envs is None:
+            self.running_return = running * ~step.terminated
+        else:
+            self.running_return[envs] = running * ~step.terminated
+        return running
+
+    def _observe(self, obs: Obs, real: Tensor, running_return: Tensor | None) -> None:
+        """Every rank's normalisers see the rows of all ranks, and so stay the same."""
+        if self.ranks.size > 1 and (self.config.normalize_observations or running_return is not None):
+            names = [name for name, x in obs.items() if x.dtype in (torch.float32, torch.bool)]
+            names = names if self.config.normalize_observations else []
+            returns = [] if running_return is None else [running_return]
+            real, *joined = self.ranks.join_rows([real, *(obs[name] for name in names), *returns])
+            obs, running_return = obs | dict(zip(names, joined, strict=False)), joined[-1] if returns else None
+        self.learner.observe(obs, real)
+        if running_return is not None:
+            self.learner.reward_scale.observe(running_return, real)
+
+    def take_first_ranks_weights(self) -> None:
+        self.ranks.take_from_first(list(self.learner.state_dict().values()) if self.ranks.size > 1 else ())
 
     def cut(self, where: Tensor) -> None:
         self.action_ahead = None
@@ -171,10 +198,8 @@ def _act(actor: Any, obs: Obs, state: Tensor, noise: Tensor) -> list[Tensor]:
     return list(actor(obs, state, noise))
 
 
-def _tamed(x: Tensor) -> Tensor:
-    return x.nan_to_num(0.0).clamp(-LARGEST_VALUE, LARGEST_VALUE) if x.is_floating_point() else x
-
-
-def _is_sound(parts: list[Tensor]) -> Tensor:
-    """False for NaN too."""
-    return torch.cat([part.reshape(len(part), -1) for part in parts], 1).abs().amax(1) < LARGEST_VALUE
+def _share_of(config: Config, ranks: Ranks) -> Config:
+    """The settings for what each rank does by itself: exploring, storing and sampling."""
+    replay = config.replay.model_copy(update={"capacity": config.replay.capacity // ranks.size})
+    own = {"seed": ranks.own_seed(config.seed), "batch_size": config.batch_size // ranks.size, "replay": replay}
+    return config.model_copy(update=own)
