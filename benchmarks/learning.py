@@ -15,7 +15,15 @@ import gymnasium
 import tyro
 
 import supple
-from benchmarks.tasks import PUCK_MIRRORS, Cue, PixelReach, Puck, hide_velocities
+from benchmarks.tasks import (
+    PUCK_MIRRORS,
+    Cue,
+    PixelReach,
+    Puck,
+    SuccessAtTermination,
+    hide_velocities,
+    rocking_demonstrations,
+)
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 
@@ -41,6 +49,16 @@ SMALL_FAST_SAC = {
 PUCK = {"env": Puck, "eval_env": Puck, "eval_every": 0, "gamma": 0.8, "n_step": 1, "learning_starts": 120, **EAGER}
 WEATHER = PUCK | {"env": partial(Puck, weather=2.0), "steps": 1500, "updates_per_step": 0.5}
 FEW_STEPS = PUCK | {"steps": 240, "updates_per_step": 4}
+CAR = NARROW | {
+    "env": "MountainCarContinuous-v0",
+    "wrappers": [SuccessAtTermination],
+    "recipe": "sac",
+    "steps": 10_000,
+    "eval_every": 0,
+    "normalize_observations": True,
+    "critic.norm": "layer",
+    "compile": True,
+}
 
 CASES = {
     "pendulum/sprint": PENDULUM | EAGER | {"stop_at_return": -170},
@@ -69,6 +87,8 @@ CASES = {
     "hidden-hopper/recurrent_sac": HIDDEN_HOPPER | {"recipe": "recurrent_sac"},
     "hidden-hopper/history": HIDDEN_HOPPER | {"history": 4},
     "hidden-hopper/sac": HIDDEN_HOPPER | {"recipe": "sac"},
+    "car/demonstrations": CAR | {"demonstrations": partial(rocking_demonstrations, 20)},
+    "car/sac": CAR,
     "pixels/sprint": {
         "env": PixelReach,
         "num_envs": 8,
@@ -92,10 +112,13 @@ class TimeLimit(supple.Callback):
 def run_case(settings, seed):
     settings = dict(settings)
     callbacks = [TimeLimit(settings.pop("seconds"))] if "seconds" in settings else []
+    demonstrations = settings.pop("demonstrations", None)
     started = time.process_time()
     with supple.Agent(
         settings.pop("env"), callbacks=callbacks, seed=seed, threads=1, progress=False, **settings
     ) as agent:
+        if demonstrations:
+            agent.add_demonstrations(demonstrations(seed))
         agent.learn()
         seconds = time.process_time() - started
         fresh = agent.evaluate(10 if "Hopper" in str(agent.config.env) or "Cheetah" in str(agent.config.env) else 50)

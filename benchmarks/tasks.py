@@ -99,3 +99,24 @@ class PixelReach(gymnasium.Env):
         self.hand = (self.hand + 0.2 * action).clip(-1, 1)
         distance = float(np.linalg.norm(self.hand - self.target))
         return self.observe(), -distance, False, self.t == 20, {"is_success": distance < 0.2}
+
+
+class SuccessAtTermination(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, info | {"is_success": terminated}
+
+
+def rocking_demonstrations(count, seed):
+    """MountainCarContinuous-v0 episodes of a script that pushes the way the car rolls, with noise."""
+    env, random = gymnasium.make("MountainCarContinuous-v0"), np.random.default_rng(seed)
+    for _ in range(count):
+        observations, steps, ended = [env.reset(seed=int(random.integers(2**31)))[0]], [], False
+        while not ended:
+            action = random.normal(0.7 * np.sign(observations[-1][1]), 0.3, 1).clip(-1, 1).astype(np.float32)
+            obs, reward, terminated, truncated, _ = env.step(action)
+            observations.append(obs)
+            steps.append((action, reward, terminated))
+            ended = terminated or truncated
+        actions, rewards, terminations = zip(*steps, strict=True)
+        yield {"observations": observations, "actions": actions, "rewards": rewards, "terminations": terminations}

@@ -30,7 +30,7 @@ class Windows:
     def draw(self, size: int) -> tuple[Tensor, Tensor]:
         """Row numbers and environments of stored transitions."""
         ring = self.ring
-        env = self.random.integers(ring.envs, CANDIDATES, size)
+        env = ring.draw_envs(self.random, CANDIDATES, size)
         newest = ring.newest.take(env)
         # Once the ring has wrapped, its oldest rows have lost their history.
         stored = torch.where(newest < ring.rows, newest, ring.rows - self.config.history)

@@ -1,0 +1,23 @@
+"""Virtual environments for peers and simulators that pin other versions than supple's."""
+
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def python_with(name, *requirements):
+    """The interpreter of `.venv-NAME`, which has these requirements, and after them this environment's packages."""
+    folder = ROOT / f".venv-{name}"
+    python, installed = folder / "bin" / "python", folder / "requirements.txt"
+    if not installed.exists() or installed.read_text().split() != list(requirements):
+        venv.create(folder, clear=True, with_pip=True)
+        own = next(path for path in sys.path if path.endswith("site-packages"))
+        next(folder.glob("lib/*/site-packages")).joinpath("parent.pth").write_text(
+            f"import site; site.addsitedir({own!r})\n"
+        )
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+        installed.write_text("\n".join(requirements))
+    return python
