@@ -58,7 +58,10 @@ def test_a_worker_that_keeps_dying_ends_the_run_with_a_save(tmp_path, monkeypatc
     with tiny("Obedient-v0", env_kwargs={"folder": str(tmp_path)}, workers=1, run_dir=tmp_path / "run") as agent:
         agent.learn(10)
         (tmp_path / "die").touch()
-        with pytest.warns(supple.SuppleWarning, match="replaced"), pytest.raises(EnvError, match="status 7.*workers=0"):
+        with (
+            pytest.warns(supple.SuppleWarning, match="replaced"),
+            pytest.raises(EnvError, match=r"status 7.*workers=0"),
+        ):
             agent.learn(10)
         assert pool_of(agent).restarts == 1
     assert supple.Agent.load(tmp_path / "run").step_count == 10

@@ -127,9 +127,9 @@ def resuming(folder):
     # One rank's full disk leaves the folder as it was.
     whole.save(folder / "saved")
     before, full = files(folder / "saved"), OSError(errno.ENOSPC, "No space left")
-    with patch.object(storage.os, "fsync", side_effect=full if RANK == 1 else None):
-        with pytest.raises(FileError, match="No space left"):
-            whole.save(folder / "saved")
+    failing = patch.object(storage.os, "fsync", side_effect=full if RANK == 1 else None)
+    with failing, pytest.raises(FileError, match="No space left"):
+        whole.save(folder / "saved")
     Ranks.join().gather(None)
     assert files(folder / "saved") == before
 

@@ -49,8 +49,9 @@ def _join(address: str, workers: int) -> ModuleType:
         ray.init(address=address, logging_level="error")
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise ClusterError(
-            f"The Ray cluster at {address} cannot be reached ({error!s:.300}). Check the address, and that this "
-            "machine is one of its nodes (`ray start`); or leave out `cluster` to run the workers here."
+            f"The Ray cluster at {address} cannot be reached ({error!s:.300}). Check the address, that this "
+            "machine is one of its nodes (`ray start`), and that it has the cluster's RAY_AUTH_TOKEN; or leave out "
+            "`cluster` to run the workers here."
         ) from error
     finally:  # Ray's own handler would exit without saving
         if handler is not None and threading.current_thread() is threading.main_thread():
