@@ -39,6 +39,15 @@ class Encoder(Network):
         return super().forward(obs["state"] if isinstance(obs, dict) else obs)
 
 
+class Judged(Sampled):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -np.abs(achieved_goal - desired_goal).sum(-1)
+
+    def demonstration(self):
+        observations, actions = [self.observe() for _ in range(5)], [self.action_space.sample() for _ in range(4)]
+        return {"observations": observations, "actions": actions, "rewards": [1.0] * 4, "terminations": [False] * 4}
+
+
 def seeing(**more):
     return {"env_kwargs": {"observation_space": spaces.Dict({"state": VECTOR, **more})}}
 
@@ -51,6 +60,7 @@ OPTIONS = {
         "privileged": seeing(critic=VECTOR),
         "image": seeing(view=spaces.Box(0, 255, (6, 6, 3), np.uint8)),
         "list": seeing(cars=spaces.Sequence(VECTOR)),
+        "goal": seeing(achieved_goal=VECTOR, desired_goal=VECTOR) | {"replay.hindsight": 0.5},
     },
     "action": {
         "box": {},
@@ -99,6 +109,7 @@ OPTIONS = {
         "actor": {"critic.learn": False},
         "critic": {"actor.learn": False},
         "overlap": {"overlap": True},
+        "demonstrations": {"replay.demo_fraction": 0.5},
     },
     "precision": {"float32": {}, "bf16": {"precision": "bf16"}, "normalised": {"normalize_observations": True}},
 }
@@ -149,11 +160,14 @@ def name(row):
 @pytest.mark.parametrize("row", ROWS, ids=name)
 def test_options_train_save_load_and_resume_together(row, tmp_path):
     settings = settings_of(row)
-    agent = supple.Agent(Sampled, **settings).learn(16)
+    agent, env = supple.Agent(Judged, **settings), Judged(**settings.get("env_kwargs", {}))
+    obs = env.reset(seed=0)[0]
+    if ("updates", "demonstrations") in row:
+        agent.add_demonstrations([env.demonstration()])
+    agent.learn(16)
     assert agent.metrics["train/skipped_updates"] == [0]
     agent.save(tmp_path / "checkpoint")
     agent.policy.save(tmp_path / "policy")
-    obs = Sampled(**settings.get("env_kwargs", {})).reset(seed=0)[0]
     action = supple.load_policy(tmp_path / "policy", trust_code=True).predict(obs)[0]
     np.testing.assert_array_equal(action, agent.predict(obs)[0])
     assert np.isfinite(agent.value(obs, action)).all()
@@ -164,7 +178,7 @@ def test_options_train_save_load_and_resume_together(row, tmp_path):
 @pytest.mark.parametrize("pair", REFUSED_PAIRS, ids=name)
 def test_the_other_pairs_are_refused_at_construction_by_the_table(pair):
     with pytest.raises(supple.SuppleError) as refusal:
-        supple.Agent(Sampled, **{"recipe": "sac"} | settings_of(pair))
+        supple.Agent(Judged, **{"recipe": "sac"} | settings_of(pair))
     assert set(str(refusal.value).splitlines()) <= {reason for _, reason in REFUSALS}
 
 

@@ -29,4 +29,4 @@ def test_collectors_on_another_host_learn_pendulum_and_are_replaced_when_lost():
         pytest.skip(f"network namespaces cannot be made here: {getattr(error, 'stderr', error)}")
     result = isolated(f"{shlex.quote(sys.executable)} -m tests.support.cluster")
     assert result.returncode == 0, result.stdout + result.stderr
-    print(result.stdout.splitlines()[-1])
+    print(next(line for line in result.stdout.splitlines() if line.startswith("Learned")))

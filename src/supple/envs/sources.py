@@ -1,8 +1,9 @@
 """From what the user calls an environment to an adapter, making no more copies than were asked for."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1
             adapter = adapt(wrap(first))
             more = (count or (shipped_count if is_shipped else 1)) - 1
             if more and isinstance(adapter, Copies):
-                others = [_closing(make(), undo) for _ in range(more)]
+                with _without_mujocos_warnings():
+                    others = [_closing(make(), undo) for _ in range(more)]
                 if any(other is first for other in others):
                     raise EnvError("The environment's factory returns the same object each time. Set num_envs=1.")
                 adapter = Copies([*adapter.envs, *map(wrap, others)])
@@ -68,6 +70,16 @@ def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1
             undo.pop_all()
     opened.adapter.owned = True
     return opened
+
+
+@contextmanager
+def _without_mujocos_warnings() -> Iterator[None]:
+    """It would repeat for each copy what it has said of the first."""
+    with ExitStack() as restore:
+        if mujoco := sys.modules.get("mujoco"):
+            restore.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+            mujoco.set_mju_user_warning(lambda message: None)
+        yield
 
 
 def _closing(env: Any, stack: ExitStack) -> Any:
