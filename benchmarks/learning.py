@@ -126,6 +126,7 @@ def run_case(settings, seed):
         "steps": agent.step_count,
         "cpu_seconds": round(seconds),
         "stopped_at": None if agent.policy.score is None else round(agent.policy.score, 2),
+        "best_evaluation": round(max(scores), 2) if (scores := agent.metrics.get("eval/mean_reward")) else None,
         "fresh_return": round(fresh.mean_return, 2),
         "success_rate": fresh.success_rate,
     }

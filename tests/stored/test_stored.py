@@ -38,7 +38,7 @@ def test_a_stored_policy_acts_the_same(folder, path, name):
 
 @pytest.mark.parametrize("name", ["run", "checkpoint"])
 def test_a_stored_agent_acts_values_and_remembers_the_same(folder, name):
-    agent, known = supple.Agent.load(folder / name), expected(folder, name)
+    agent, known = supple.Agent.load(folder / name, threads=1), expected(folder, name)
     np.testing.assert_allclose(actions(agent, name), known["actions"], rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(values(agent, name, known["actions"]), known["values"], rtol=1e-4, atol=1e-5)
     ring = trainer_of(agent).ring
@@ -60,7 +60,7 @@ def test_a_stored_run_goes_on_to_its_total(folder):
 
 
 def test_a_stored_checkpoint_goes_on(folder):
-    agent = supple.Agent.load(folder / "checkpoint", mixed_env()).learn(10)
+    agent = supple.Agent.load(folder / "checkpoint", mixed_env(), threads=1).learn(10)
     assert (agent.metrics["train/n_updates"], agent.metrics["train/skipped_updates"]) == ([5, 10], [0, 0])
 
 

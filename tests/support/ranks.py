@@ -151,7 +151,7 @@ def stopping(folder):
     terminate = At(30, lambda: os.kill(os.getpid(), signal.SIGTERM) if RANK else None)
     with pytest.raises(SystemExit, match="143"):
         tiny(Sampled, run_dir=folder / "signal", callbacks=[terminate]).learn(100)
-    assert supple.Agent.load(folder / "signal").step_count == 30
+    assert supple.Agent.load(folder / "signal", Sampled).step_count == 30
 
     failing = {"env": (Breaking, [], 31), "callback": (Sampled, [At(30, lambda: 1 / (1 - RANK))], 30)}
     for name, (env, callbacks, steps) in failing.items():
