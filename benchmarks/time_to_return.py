@@ -1,100 +1,149 @@
-"""Whole-process seconds of `supple train ENV --stop-at-return X`. `python -m benchmarks.time_to_return`
+"""Whole-process seconds of `supple train ENV --stop-at-return X`. `python -m benchmarks.time_to_return [ENV ...]`
 
-Run it on an idle machine, with a warm compile cache. Each policy is scored again on 10 fresh episodes.
-Stable-Baselines3's SAC, at its defaults, then gets as long as the slowest seed took; its clock starts after its
-imports and stands still while it is evaluated. Results are stored as they come, and the README's plot is made of them.
+Run it on an idle machine. Each task and seed is one pair, stored as it finishes: `sprint`, stopped at 15 minutes, and
+then SBX tuned for speed, stopped at three times `sprint`'s time. A short run of each first warms its compiler's cache.
+Stable-Baselines3's time is an estimate: SAC's published steps, times its seconds a step as measured here.
+`--table` prints the stored results, and draws the README's plot.
 """
 
 import csv
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import tyro
 
+from benchmarks.learning import store
+from benchmarks.peers import python_with
+
 RESULTS = Path(__file__).parent / "results" / "time_to_return.json"
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "time_to_return.png"
-PEER = "Stable-Baselines3 SAC"
+LONGEST = 900
+# The target, and SAC's median steps to it in the result files of SimbaV2 (Lee et al. 2025).
+TASKS = {
+    "Hopper-v4": (2500, 175_000),
+    "Walker2d-v4": (3500, 250_000),
+    "HalfCheetah-v4": (8000, 242_000),
+    "Ant-v4": (4000, 267_000),
+    "Humanoid-v4": (5000, 358_000),
+}
+SUPPLE = [sys.executable, "-m", "supple"]
 
 
-def supple_json(*words):
-    command = [sys.executable, "-m", "supple", *map(str, words), "--json"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def lines_of(command, seconds):
+    """Each JSON line that a command prints, with the seconds since its start. It is ended after `seconds`."""
+    started = time.perf_counter()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        timer = threading.Timer(seconds, process.terminate)
+        timer.start()
+        lines = [(time.perf_counter() - started, json.loads(line)) for line in process.stdout if line.startswith("{")]
+        process.wait()
+        timer.cancel()
+    if process.returncode and time.perf_counter() - started < seconds:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return lines
 
 
-def run_supple(env, target, seed):
+def run_sprint(env, target, seed):
     with tempfile.TemporaryDirectory() as run:
         started = time.perf_counter()
-        summary = supple_json("train", env, "--stop-at-return", target, "--seed", seed, "--run-dir", run)
+        flags = ["--stop-at-return", target, "--steps", 10**7, "--seed", seed, "--run-dir", run]
+        lines_of([*SUPPLE, "train", env, *flags], LONGEST)
         seconds = time.perf_counter() - started
-        rows = [
-            row for row in csv.DictReader(Path(run, "metrics.csv").read_text().splitlines()) if row["eval/mean_reward"]
+        rows = list(csv.DictReader(Path(run, "metrics.csv").read_text().splitlines()))
+        outside = seconds - float(rows[-1]["time/time_elapsed"])  # start-up and exit, counted before the first step
+        curve = [
+            (outside + float(row["time/time_elapsed"]), float(row["eval/mean_reward"]))
+            for row in rows
+            if row["eval/mean_reward"]
         ]
-        outside = seconds - summary["seconds"]  # start-up and exit, all counted before the first step
-        return {
-            "seconds": round(seconds, 1),
-            "steps": summary["steps"],
-            "stopped_at": round(summary["mean_return"]),
-            "fresh_return": round(supple_json("eval", run)["mean_return"]),
-            "curve": [
-                [round(outside + float(row["time/time_elapsed"]), 1), round(float(row["eval/mean_reward"]))]
-                for row in rows
-            ],
-        }
+        ((_, fresh),) = lines_of([*SUPPLE, "eval", run, "--json"], LONGEST)
+    return summary(curve, target, seconds, int(rows[-1]["time/total_timesteps"]), fresh["mean_return"])
 
 
-def run_peer(env, seconds):
-    import gymnasium
+def run_sbx(env, target, seed, seconds):
+    lines = lines_of([python_with("sbx", "sbx-rl==0.28.0"), "-m", "benchmarks.sbx_tuned", env, target, seed], seconds)
+    scored = [(moment, line) for moment, line in lines if "return" in line]
+    curve = [(moment, line["return"]) for moment, line in scored]
+    fresh = lines[-1][1].get("fresh_return") if lines else None
+    return summary(curve, target, seconds, scored[-1][1]["steps"] if scored else 0, fresh)
+
+
+def summary(curve, target, limit, steps, fresh):
+    reached = bool(curve) and curve[-1][1] >= target
+    return {
+        "reached": reached,
+        "seconds": round(curve[-1][0] if reached else limit, 1),
+        "steps": steps,
+        "fresh_return": fresh and round(fresh),
+        "curve": " ".join(f"{moment:.1f}:{score:.0f}" for moment, score in curve),
+    }
+
+
+def stable_baselines3_seconds_a_step(env, steps=1000):
     from stable_baselines3 import SAC
-    from stable_baselines3.common.evaluation import evaluate_policy
 
-    model, spent, curve = SAC("MlpPolicy", env, seed=1, device="cpu"), 0.0, []
-    while spent < seconds:
-        started = time.perf_counter()
-        model.learn(1000, reset_num_timesteps=False)
-        spent += time.perf_counter() - started
-        curve.append([round(spent, 1), round(evaluate_policy(model, gymnasium.make(env), 5, warn=False)[0])])
-    return {"seconds": round(spent, 1), "steps": model.num_timesteps, "curve": curve}
+    model = SAC("MlpPolicy", env, seed=1, device="cpu").learn(200)
+    started = time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    return (time.perf_counter() - started) / steps
 
 
-def plot(env, target, runs):
+def print_table(results):
+    def cell(run):
+        fresh = "" if run["fresh_return"] is None else f" ({run['fresh_return']:,})"
+        return f"{'' if run['reached'] else 'over '}{run['seconds']:.0f}{fresh}"
+
+    print("| Task | Target | `sprint` | SBX, tuned | Stable-Baselines3, estimated |\n|---|---|---|---|---|")
+    medians = []
+    for env, pairs in ((env, list(results[env].values())) for env in TASKS if env in results):
+        cells = (" / ".join(cell(pair[name]) for pair in pairs) for name in ("sprint", "sbx"))
+        medians.append(
+            [statistics.median(pair[name]["seconds"] for pair in pairs) for name in ("sprint", "sbx", "sb3")]
+        )
+        print(f"| {env} | {TASKS[env][0]:,} | {' | '.join(cells)} | {medians[-1][2]:,.0f} |")
+    ours, sbx, sb3 = map(statistics.geometric_mean, zip(*medians, strict=True))
+    print(
+        f"| geometric mean of the medians | | {ours:.0f} | {sbx / ours:.1f} times that | {sb3 / ours:.0f} times that |"
+    )
+
+
+def plot(results):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for index, (name, run) in enumerate(runs.items()):
-        label = f"{PEER}, defaults" if name == PEER else None if index else "supple, one line a seed"
-        axes.plot(
-            *zip(*run["curve"], strict=True),
-            "o-",
-            color="#999" if name == PEER else "#0072b2",
-            markersize=3,
-            label=label,
-        )
-    axes.axhline(target, color="black", linestyle=":", linewidth=1)
-    axes.set(xlabel="seconds on two cores", ylabel=f"return on {env}", xlim=(0, None), ylim=(0, None))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
-    figure.savefig(PLOT, dpi=110)
+    envs = [env for env in TASKS if env in results]
+    figure = Figure(figsize=(2.1 * len(envs), 2.7), layout="constrained")
+    for env, axes in zip(envs, figure.subplots(1, len(envs), squeeze=False)[0], strict=True):
+        for pair in results[env].values():
+            for name, label, color in (("sprint", "supple", "#0072b2"), ("sbx", "SBX, tuned for speed", "#999")):
+                points = [tuple(map(float, point.split(":"))) for point in pair[name]["curve"].split()]
+                axes.plot(*zip(*points, strict=True), "o-", color=color, markersize=2, linewidth=1.2, label=label)
+        axes.axhline(TASKS[env][0], color="black", linestyle=":", linewidth=1)
+        axes.set(title=env, xlabel="seconds", xlim=(0, None), ylim=(0, None))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supylabel("return", fontsize="medium")
+    figure.legend(handles=axes.lines[:2], frameon=False, ncols=2, loc="outside lower center")
+    figure.savefig(PLOT, dpi=100)
 
 
-def main(env: str = "Hopper-v5", target: float = 2500, seeds: tuple[int, ...] = (1, 2, 3)):
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    runs = results[env] = {}
-
-    def store(name, run):
-        runs[name] = run
-        print(name, run, flush=True)
-        RESULTS.write_text(json.dumps(results) + "\n")
-
-    for seed in seeds:
-        store(f"seed {seed}", run_supple(env, target, seed))
-    store(PEER, run_peer(env, max(run["seconds"] for run in runs.values())))
-    if env == "Hopper-v5":
-        plot(env, target, runs)
+def main(envs: tuple[str, ...] = tuple(TASKS), /, seeds: tuple[int, ...] = (1, 2, 3), table: bool = False):
+    for env in () if table else envs:
+        target, published_steps = TASKS[env]
+        run_sprint(env, -1e9, 0)
+        run_sbx(env, -1e9, 0, LONGEST)
+        for seed in seeds:
+            ours = run_sprint(env, target, seed)
+            pair = {"sprint": ours, "sbx": run_sbx(env, target, seed, 3 * ours["seconds"])}
+            pair["sb3"] = {"seconds": round(published_steps * stable_baselines3_seconds_a_step(env))}
+            store(RESULTS, env, seed, pair)
+    results = json.loads(RESULTS.read_text())
+    print_table(results)
+    plot(results)
 
 
 if __name__ == "__main__":
