@@ -20,7 +20,7 @@ from supple.data import derive_seed
 from supple.errors import RankError, SuppleError
 
 Result = TypeVar("Result")
-TIMEOUT = 600.0  # seconds; it has to cover an evaluation or a save on rank 0
+TIMEOUT = 600.0  # seconds, until the settings are known
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
 
 
@@ -168,8 +168,8 @@ class Ranks:
         except RuntimeError as error:
             raise RankError(
                 f"Rank {self.index} has lost another rank, which died or was silent for {self.timeout:g} s. The last "
-                "checkpoint stays: start the job again to resume. If that rank was only slow, raise `timeout`; and "
-                f"see that every rank makes the same calls. ({error!s:.200})"
+                "checkpoint stays: start the job again to resume. If that rank was only slow, raise `rank_timeout`; "
+                f"and see that every rank makes the same calls. ({error!s:.200})"
             ) from error
 
 

@@ -1,7 +1,9 @@
 """What workers deliver, and at what pace. The collectors are real, and run in this process."""
 
 import threading
+from concurrent.futures import Future
 from functools import partial
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -18,6 +20,7 @@ from supple.train.workers.messages import Order, Weights
 from tests.support.agents import tiny, trainer_of
 from tests.support.durability import At, Body, Curriculum
 from tests.support.envs import Counter, Sampled
+from tests.support.goals import Line
 from tests.support.workers import InlineLink, collectors_of, pool_of
 
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
@@ -249,3 +252,29 @@ def test_a_cluster_that_only_a_file_names_is_not_joined(tmp_path, monkeypatch):
     supple.Agent.load(tmp_path, Sampled, cluster=None).learn(5)
     supple.Agent.load(tmp_path, Sampled, cluster="127.0.0.1:2").learn(5)
     assert joined == ["127.0.0.1:1", "127.0.0.1:2"]
+
+
+def test_a_worker_lost_in_an_evaluation_is_replaced():
+    agent, lost = tiny(Sampled, workers=1).learn(10), Future()
+    lost.set_exception(ChildProcessError("signal 9"))
+    pool_of(agent).workers[0].link.call = lambda message: lost
+    with pytest.warns(supple.SuppleWarning, match="died.*replaced"):
+        assert len(agent.evaluate(2).returns) == 2
+    assert agent.learn(10).metrics["workers/restarts"] == [0, 1]
+
+
+def test_a_chunk_that_cannot_be_delivered_cuts_its_segment():
+    agent = tiny(Counter, env_kwargs={"length": 100}, workers=1).learn(6)
+    failing = patch.object(collectors_of(agent)[0].envs, "state_dict", side_effect=OSError("the bus"))
+    with failing, pytest.raises(OSError, match="the bus"):
+        agent.learn(1)
+    (stored,) = transitions(agent.learn(6))
+    assert [after[1] - before[1] for before, _, _, after in stored] == [1] * 12
+
+
+def test_what_a_worker_lacks_is_named():
+    with pytest.raises(EnvError, match="Register the id inside the factory"):
+        tiny(lambda: gymnasium.make("OnlyInTheScript-v0"), workers=1)
+    with pytest.raises(EnvError, match=r"all environments are in workers.*eval_env"):
+        tiny(Line, workers=1, replay={"hindsight": 0.5})
+    assert tiny(Line, workers=1, eval_env=Line, replay={"hindsight": 0.5}).learn(40).metrics["train/n_updates"] == [10]

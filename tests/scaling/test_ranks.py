@@ -38,11 +38,13 @@ def test_two_ranks_learn_as_one_process_and_skip_together(tmp_path):
 
 
 def test_ranks_save_resume_stop_and_refuse_together(tmp_path):
-    tiny(Sampled).learn(40).save(tmp_path / "alone")
+    tiny(Sampled, replay={"capacity": 50}).learn(40).save(tmp_path / "alone")
     torchrun("tests.support.ranks", tmp_path, "resuming", "stopping", "refusing")
     alone = supple.Agent.load(tmp_path / "whole", Sampled)
     assert trainer_of(alone).ring.is_transition.sum() == 100  # the replay of both
     assert alone.learn(10).metrics["train/n_updates"][-1] == 45
+    shown = trainer_of(supple.Agent.load(tmp_path / "shown", Sampled)).sampler.demonstrations.ring
+    assert shown.reward[shown.is_transition].tolist() == [0, 1, 0, 2, 0, 3]
 
 
 def test_a_killed_rank_ends_the_job_which_then_resumes_exactly(tmp_path):

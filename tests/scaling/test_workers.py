@@ -32,7 +32,7 @@ class UntilReplaced(supple.Callback):
 @pytest.mark.parametrize("fault", ["killed", "hung"])
 def test_a_lost_worker_is_replaced_while_the_other_goes_on(tmp_path, fault):
     settings = {"workers": 2, "wrappers": [Slowed], "updates_per_step": 0.05, "replay": {"capacity": 100_000}}
-    with tiny(lambda: Obedient(tmp_path), timeout=3, callbacks=[UntilReplaced()], **settings) as agent:
+    with tiny(lambda: Obedient(tmp_path), worker_timeout=3, callbacks=[UntilReplaced()], **settings) as agent:
         ring, (lost, other) = trainer_of(agent.learn(20)).ring, pids_of(agent)
         os.kill(lost, signal.SIGKILL) if fault == "killed" else (tmp_path / f"hang-{lost}").touch()
         last_row, other_rows = ring.newest.tolist()
@@ -79,16 +79,22 @@ def test_a_factory_that_a_worker_cannot_import_is_refused(monkeypatch):
 
 # It has no `if __name__ == "__main__"`, and its environment's class lives in the script.
 PARENT = """
-import sys
+import os, sys, time
 from pathlib import Path
+import gymnasium
 from tests.support.agents import tiny
 from tests.support.workers import Obedient, pids_of
 
 class Own(Obedient):
-    pass
+    def __init__(self, folder):
+        super().__init__(folder)
+        if os.fork() == 0:  # an external simulator
+            time.sleep(600)
+            os._exit(0)
 
+gymnasium.register("Own-v0", "__main__:Own")
 folder = Path(sys.argv[1])
-agent = tiny(Own, env_kwargs={"folder": str(folder)}, workers=2, run_dir=folder / "run", timeout=600).learn(30)
+agent = tiny("Own-v0", env_kwargs={"folder": str(folder)}, workers=2, run_dir=folder / "run").learn(30)
 (folder / f"hang-{pids_of(agent)[0]}").touch()
 agent.learn(10**6)
 """
@@ -105,15 +111,15 @@ def test_a_killed_parent_leaves_no_process_and_no_shared_memory(tmp_path, number
     parent = python("-c", PARENT, tmp_path)
     try:
         wait_until(lambda: (tmp_path / "hanging").exists() or parent.poll() is not None)
-        workers = psutil.Process(parent.pid).children(recursive=True)
-        assert len(workers) == 2
-        assert shared_memory_of([psutil.Process(parent.pid), *workers]) == []
+        workers, family = (psutil.Process(parent.pid).children(recursive) for recursive in (False, True))
+        assert (len(workers), len(family)) == (2, 6)
+        assert shared_memory_of([psutil.Process(parent.pid), *family]) == []
         for worker in workers:
             worker.suspend()  # so neither can notice anything by itself
     finally:
         parent.send_signal(number)
     finish(parent, -number if number == signal.SIGKILL else 128 + number)
-    wait_until(lambda: all(is_gone(worker.pid) for worker in workers))
+    wait_until(lambda: all(is_gone(process.pid) for process in family))
     assert supple.Agent.load(tmp_path / "run", Obedient, workers=0).step_count >= 30
 
 

@@ -133,8 +133,17 @@ def resuming(folder):
     Ranks.join().gather(None)
     assert files(folder / "saved") == before
 
-    # The test has left a run of one process here.
-    assert is_shared(supple.Agent.load(folder / "alone", Sampled).learn(20))
+    # The test has left a run of one process here, whose replay is nearly full. Only the step at the cut may be lost.
+    joined = supple.Agent.load(folder / "alone", Sampled)
+    ring = trainer_of(joined).ring
+    held = Ranks.join().gather(ring.reward[ring.is_transition].tolist())
+    assert len({*held[0], *held[1]}) == len(held[0] + held[1]) >= 39
+    assert is_shared(joined.learn(20))
+
+    # Each rank is shown one episode that the other has too, and one of its own.
+    shown = {"observations": torch.zeros(3, 3).numpy(), "actions": [[0, 0]] * 2, "terminations": [False, True]}
+    joined.add_demonstrations([shown | {"rewards": [0, reward]} for reward in (1, 2 + RANK)])
+    joined.save(folder / "shown")
 
 
 class Breaking(Sampled):
@@ -202,7 +211,7 @@ def losing_a_rank(folder):
     """At step 70, rank 1 gets the signal that the file `fault` names."""
     fault = folder / "fault"
     number = int(fault.read_text()) if RANK == 1 and fault.exists() else 0
-    settings = RESUMABLE | {"steps": 100, "timeout": 5 if fault.exists() else None}
+    settings = RESUMABLE | {"steps": 100, "rank_timeout": 5 if fault.exists() else 600}
     callbacks = [At(70, lambda: os.kill(os.getpid(), number))]
     resumed = tiny(Sampled, run_dir=folder / "run", resume=True, callbacks=callbacks, **settings)
     assert resumed.step_count == (0 if fault.exists() else 60)

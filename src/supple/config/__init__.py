@@ -60,6 +60,8 @@ __all__ = [
     "takes_list",
 ]
 
+_Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(as_number)]
+
 
 def _host_and_port(address: str) -> str:
     """Ray takes some other words, such as `local`, as an order to start a cluster."""
@@ -108,8 +110,10 @@ class Config(Section):
     """Collector processes, each with `num_envs` environments. With 0, the learner's process steps them."""
     cluster: Annotated[str, AfterValidator(_host_and_port)] | None = None
     """Provisional. The `host:port` of a running Ray cluster, on which to place the workers."""
-    timeout: Annotated[float, Field(gt=0, le=1e6), BeforeValidator(as_number)] | None = None
-    """Seconds of silence before a worker is replaced, or a rank ends the job. Unset: 60, and 600 for ranks."""
+    worker_timeout: _Seconds = 60.0
+    """Seconds in which a worker has to finish a step, or be replaced."""
+    rank_timeout: _Seconds = 600.0
+    """Seconds of a rank's silence that end the job. It has to cover an evaluation or a save on rank 0."""
     eval_every: Steps | None = None
     """Steps between evaluations; 0 is off. Unset: 10,000 (500 × `num_envs` if more), given a copy to use."""
     eval_episodes: Count = 10

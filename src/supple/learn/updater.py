@@ -41,7 +41,8 @@ _NOT_TRACED = {
         "exploration",
         "workers",
         "cluster",
-        "timeout",
+        "worker_timeout",
+        "rank_timeout",
     ),
     *("lr", "tau", "schedule", "end_factor", "delay", "target_period", "initial"),
 }

@@ -1,12 +1,13 @@
 """Demonstrations, in a ring of one column that grows and so never forgets."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from supple.data import Chunk, Obs
+from supple.data import Chunk, Obs, leaves
 from supple.replay.ring import Ring
 
 FIRST_SLOT = 2**48  # in a checkpoint, their chunks follow replay's from here on
@@ -20,6 +21,9 @@ class Segment(NamedTuple):
     reward: Tensor
     terminated: bool
     ended: bool
+
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(part.cpu().numpy().tobytes() for part in leaves(self))).hexdigest()[:16]
 
 
 class Demonstrations:
@@ -57,6 +61,22 @@ class Demonstrations:
         return {"ring": self.ring.state_dict(), "digests": " ".join(sorted(self.digests))}
 
     def load(self, state: Mapping[str, Any], chunks: Iterable[tuple[int, Mapping[str, Tensor]]]) -> None:
-        self.ring = self._empty(state["ring"]["rows"])
-        self.ring.load(state["ring"], ((start - FIRST_SLOT, tensors) for start, tensors in chunks))
-        self.used, self.digests = int(self.ring.newest) + 1, set(state["digests"].split())
+        """A further call, with another rank's state, adds the segments that are not yet held."""
+        stored = self._empty(state["ring"]["rows"])
+        stored.load(state["ring"], ((start - FIRST_SLOT, tensors) for start, tensors in chunks))
+        self.digests.update(state["digests"].split())
+        if not self.used:
+            self.ring, self.used = stored, int(stored.newest) + 1
+            return
+        held = {segment.digest() for segment in _segments(self.ring)}
+        for segment in _segments(stored):
+            if segment.digest() not in held:
+                self.add(segment)
+
+
+def _segments(ring: Ring) -> Iterator[Segment]:
+    first = 0
+    for last in (~ring.is_transition[: int(ring.newest) + 1]).nonzero()[:, 0].tolist():
+        obs = {name: field[first : last + 1] for name, field in ring.obs.items()}
+        yield Segment(obs, ring.action[first:last], ring.reward[first:last], bool(ring.terminated[last - 1]), True)
+        first = last + 1

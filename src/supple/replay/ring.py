@@ -121,8 +121,8 @@ class Ring:
             self._take_over(source)
         return same
 
-    def load_several(self, stored: Sequence[tuple[Mapping[str, Any], Chunks]]) -> None:
-        """Deals out the steps of stored rings of one shape, which were those of several ranks."""
+    def load_several(self, stored: Sequence[tuple[Mapping[str, Any], Chunks]], part: int, parts: int) -> None:
+        """Takes one of `parts` shares of the steps in stored rings of one shape, which were those of a job's ranks."""
         rows, each = stored[0][0]["rows"], len(stored[0][0]["newest"])
         envs = each * len(stored)
         joined = Ring(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
@@ -133,13 +133,14 @@ class Ring:
                 target = joined.slot(slots // each, index * each + slots % each)
                 for name, field in joined.fields.items():
                     field[target] = tensors[name]
-        self._take_over(joined)
+        self._take_over(joined, part, parts)
 
-    def _take_over(self, source: "Ring") -> None:
-        kept = min(source.rows, math.ceil(self.slots / source.envs))
+    def _take_over(self, source: "Ring", part: int = 0, parts: int = 1) -> None:
+        kept = min(source.rows, math.ceil(parts * self.slots / source.envs))
         numbers = [torch.arange(max(newest + 1 - kept, 0), newest + 1) for newest in source.newest.tolist()]
         line = torch.cat([source.slot(rows, env) for rows, env in zip(numbers, source.env_index, strict=True)])
-        for env, slots in zip(self.env_index, line[-self.slots :].tensor_split(self.envs), strict=True):
+        own = line[-parts * self.slots :].tensor_split(parts)[part]
+        for env, slots in zip(self.env_index, own.tensor_split(self.envs), strict=True):
             target = self.slot(torch.arange(len(slots), device=self.device), env)
             for name, field in self.fields.items():
                 field[target] = source.fields[name][slots].to(self.device)

@@ -39,7 +39,7 @@ class Checkpoint:
     parts: dict[str, Any]
     chunks: list[Entry]
     ranks: int = 1  # that wrote it
-    orphans: list["Checkpoint"] = field(default_factory=list)  # of ranks that the reading job lacks
+    shares: list["Checkpoint"] = field(default_factory=list)  # of all those, if the reading job has another number
 
     def read_chunks(self, first: int, stop: int) -> Iterator[tuple[int, dict[str, Tensor]]]:
         for entry in self.chunks:
@@ -203,7 +203,6 @@ def _entries(content: Mapping[str, Any]) -> list[Entry]:
 
 
 def _read_checkpoint(path: Path, only_weights: bool, ranks: Ranks) -> Checkpoint:
-    """The shares of the ranks that wrote it are dealt out among those that read it."""
     header = _read_manifest(path)
 
     def read(parts: dict[str, Entry], chunks: list[Entry], writers: int) -> Checkpoint:
@@ -216,9 +215,10 @@ def _read_checkpoint(path: Path, only_weights: bool, ranks: Ranks) -> Checkpoint
         shares = [{"parts": header.pop("parts"), "chunks": header.pop("chunks")}, *header.pop("ranks", ())]
         if only_weights:
             return read({"weights": shares[0]["parts"]["weights"]}, [], len(shares))
-        own, *orphans = shares[ranks.index % len(shares) :: ranks.size]
+        own = shares[ranks.index % len(shares)]
         checkpoint = read(shares[0]["parts"] | own["parts"], own["chunks"], len(shares))
-        checkpoint.orphans = [read(share["parts"], share["chunks"], len(shares)) for share in orphans]
+        if len(shares) != ranks.size:
+            checkpoint.shares = [read(share["parts"], share["chunks"], len(shares)) for share in shares]
     return checkpoint
 
 

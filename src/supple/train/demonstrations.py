@@ -1,6 +1,5 @@
 """From a Minari dataset, or the user's episodes, to checked demonstrations in a trainer."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
@@ -40,8 +39,7 @@ def add_episodes(trainer: Trainer, source: str | Iterable[Any]) -> None:
     held = trainer.sampler.demonstrations
     known = set(held.digests)
     for segment in segments:
-        digest = hashlib.sha256(b"".join(part.numpy().tobytes() for part in leaves(segment))).hexdigest()[:16]
-        if digest not in known:
+        if (digest := segment.digest()) not in known:
             held.add(segment._replace(action=segment.action.clamp(-1, 1)) if trainer.config.actor.squash else segment)
             held.digests.add(digest)
             _observe(trainer, to_device(segment, trainer.device))

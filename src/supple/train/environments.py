@@ -13,6 +13,11 @@ from supple.replay.hindsight import NO_COMPUTE_REWARD, Hindsight
 from supple.train.evaluation import Evaluation, evaluate
 from supple.train.setup import Setup, open_for_evaluation
 
+_NO_JUDGE_BESIDE_WORKERS = (
+    "`replay.hindsight` calls `compute_reward` in the learner's process, and all environments are in workers. "
+    "Pass one as `eval_env`, set `eval_every` so that a copy is made, or set workers=0."
+)
+
 
 class Environments:
     def __init__(self, setup: Setup) -> None:
@@ -33,7 +38,7 @@ class Environments:
                 hindsight.compute_reward = compute_reward
                 hindsight.compute_terminated = goal_method(envs.env, "compute_terminated")
         if hindsight.compute_reward is None and self.can_train:
-            raise EnvError(NO_COMPUTE_REWARD + " With `workers`, do so too, or set `eval_every`." * bool(self.pool))
+            raise EnvError(NO_COMPUTE_REWARD if self.own or self.for_evaluation else _NO_JUDGE_BESIDE_WORKERS)
 
     def _second(self) -> Adapter | None:
         if self.for_evaluation is None and self.may_copy:

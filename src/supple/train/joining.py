@@ -3,7 +3,6 @@
 from typing import Any
 
 from supple.errors import SettingError
-from supple.ranks import TIMEOUT
 from supple.settings.tree import to_stored
 from supple.train.trainer import Trainer
 from supple.train.workers import worker
@@ -26,8 +25,8 @@ def join_ranks(trainer: Trainer) -> None:
                 "ranks the same settings; each gets random streams of its own from the one `seed`."
             )
     # A rank is silent while it waits for a worker's replacement.
-    waiting = 2 * (config.timeout or worker.TIMEOUT) + worker.START_SECONDS if config.workers else 0
-    ranks.connect(trainer.device, (config.timeout or TIMEOUT) + waiting)
+    waiting = 2 * config.worker_timeout + worker.START_SECONDS if config.workers else 0
+    ranks.connect(trainer.device, config.rank_timeout + waiting)
     trainer.take_first_ranks_weights()
 
 

@@ -80,11 +80,12 @@ def restore(loop: "Loop", source: Checkpoints, checkpoint: Checkpoint) -> None:
         load_weights(learner, weights, checkpoint.path)
         ring, has_same_ranks = checkpoint.parts["state"]["ring"], checkpoint.ranks == loop.ranks.size
         try:
-            if demonstrations := checkpoint.parts["state"].get("demonstrations"):
-                trainer.sampler.demonstrations.load(demonstrations, checkpoint.read_chunks(FIRST_SLOT, 2 * FIRST_SLOT))
+            for share in checkpoint.shares or [checkpoint]:
+                if demonstrations := share.parts["state"].get("demonstrations"):
+                    trainer.sampler.demonstrations.load(demonstrations, share.read_chunks(FIRST_SLOT, 2 * FIRST_SLOT))
             if ring is not None and not has_same_ranks:
-                shares = (checkpoint, *checkpoint.orphans)
-                trainer.ring.load_several([(s.parts["state"]["ring"], s.read_chunks(0, FIRST_SLOT)) for s in shares])
+                rings = [(s.parts["state"]["ring"], s.read_chunks(0, FIRST_SLOT)) for s in checkpoint.shares]
+                trainer.ring.load_several(rings, loop.ranks.index, loop.ranks.size)
             elif ring is not None and trainer.ring.load(ring, checkpoint.read_chunks(0, FIRST_SLOT)):
                 source.adopt(checkpoint)
         except FileError:

@@ -45,13 +45,20 @@ class Collector:
         try:
             return cloudpickle.dumps(getattr(self, name)(*arguments))
         except Exception as error:
+            self.obs = None  # steps may have been taken that the learner will never see
             return pickle.dumps(Failure.of(error))
 
     def open(self, code: bytes, shipped_count: int) -> Spaces:
         env, spec, config = unpack_code(code, ENV_CODE)
         if spec is not None:
             gymnasium.registry.setdefault(spec.id, spec)
-        self.envs = open_env(env, config, config.num_envs, shipped_count).adapter
+        try:
+            self.envs = open_env(env, config, config.num_envs, shipped_count).adapter
+        except gymnasium.error.UnregisteredEnv as error:
+            raise EnvError(
+                f"A worker knows only the ids that it registers itself. {error} "
+                "Register the id inside the factory, or pass the id itself as `env`."
+            ) from error
         return self.envs.spaces
 
     def bind(self, code: bytes, seed: int, env_state: Any) -> None:

@@ -25,9 +25,18 @@ def die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def take_the_group_along() -> None:
+    """However this process ends, a shell then sees its input close, and kills what the simulator has started."""
+    theirs, ours = os.pipe()
+    os.posix_spawn("/bin/sh", ["sh", "-c", "read _; kill -9 0"], {}, file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0)])
+    os.register_at_fork(after_in_child=lambda: os.dup2(theirs, ours, inheritable=False))  # or a fork would hold it open
+
+
 def main(descriptor: int, parent: int) -> None:
     die_with(parent)
     os.set_inheritable(descriptor, False)
+    if os.getpgrp() == os.getpid():  # the learner gives each worker a group of its own
+        take_the_group_along()
     from supple.train.workers.collector import Collector  # only now, as importing PyTorch takes seconds
 
     collector = Collector()

@@ -10,9 +10,11 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from torch import Tensor
 
 from supple.config import Config
@@ -45,11 +47,9 @@ class Arrival(NamedTuple):
 class Pool:
     def __init__(self, env: Any, config: Config, shipped_count: int, make_link: Callable[[], Link]) -> None:
         self.make_link = make_link
-        # An id that the user's program has registered is unknown to a fresh process.
-        spec = gymnasium.registry.get(env) if isinstance(env, str) and not is_shipped_id(env) else None
         making = Config(**{name: getattr(config, name) for name in ("env_kwargs", "wrappers", "num_envs")}, threads=1)
-        self.opening = (pack_code((env, spec, making), ENV_CODE), math.ceil(shipped_count / config.workers))
-        self.workers = [Worker(index, config.timeout) for index in range(config.workers)]
+        self.opening = (pack_code((env, _own_spec(env), making), ENV_CODE), math.ceil(shipped_count / config.workers))
+        self.workers = [Worker(index, config.worker_timeout) for index in range(config.workers)]
         self.close = weakref.finalize(self, _close, self.workers)
         self.arrivals: deque[Arrival] = deque()  # of the chunk that is being read
         self.weights, self.published_at = Weights(-1, {}), -1  # and the count of updates behind them
@@ -108,6 +108,8 @@ class Pool:
         """The next vector step, or None if there is none for a moment. No more than `wanted` steps are on order."""
         if not self.arrivals:
             self.step_count = trainer.step_count
+            if any(worker.link is None for worker in self.workers):  # lost outside training
+                self.start(self.step_count)
             self._order(trainer, wanted, whole_info)
             if worker := self._next_with_news():
                 self._read(worker, trainer.updater.count)
@@ -176,6 +178,12 @@ class Pool:
 
     def _replace(self, worker: Worker, error: LostError) -> None:
         """The others go on meanwhile. The first chunk of the new one cuts the old one's segments."""
+        self._give_up(worker, error)
+        self._open(worker)
+        self._bind(worker)
+
+    def _give_up(self, worker: Worker, error: LostError) -> None:
+        """Raises, if it has been lost too often to be replaced."""
         worker.kill()
         worker.losses = 1 if worker.steps_since_loss >= STEPS_TO_FORGIVE else worker.losses + 1
         worker.steps_since_loss = 0
@@ -186,16 +194,18 @@ class Pool:
                 "To see the fault in this process, set workers=0."
             ) from error
         self.restarts += 1
-        self._open(worker)
-        self._bind(worker)
         warn(f"{error} It is replaced, and its unfinished episodes are cut.")
 
     def evaluate(self, policy: Policy, episodes: int, seed: int, deterministic: bool) -> Evaluation:
         """In the first worker's environments. There is no time limit, since an episode may take any time."""
         worker = self.workers[0]
-        self.start(policy.step_count, [worker])
-        worker.version = -1
-        return worker.ask("evaluate", Weights.of(policy.actor, -1), episodes, seed, deterministic)
+        while True:
+            self.start(policy.step_count, [worker])
+            worker.version = -1
+            try:
+                return worker.ask("evaluate", Weights.of(policy.actor, -1), episodes, seed, deterministic)
+            except LostError as error:
+                self._give_up(worker, error)
 
     def take_metrics(self) -> dict[str, float]:
         sums, now = self.sums, time.monotonic()
@@ -220,6 +230,14 @@ class Pool:
             worker.env_state = states[worker.index % len(states)]
             if worker.link is not None and worker.env_state is not None:
                 worker.ask("resume", worker.env_state)
+
+
+def _own_spec(env: Any) -> EnvSpec | None:
+    """An id that the user's program has registered is unknown to a fresh process, and so is that program."""
+    spec = gymnasium.registry.get(env) if isinstance(env, str) and not is_shipped_id(env) else None
+    if spec is not None and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        return replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return spec
 
 
 def _for_acting(config: Config) -> Config:

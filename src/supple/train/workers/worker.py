@@ -11,8 +11,7 @@ import cloudpickle
 from supple.errors import EnvError
 from supple.train.workers.messages import Failure, Link
 
-TIMEOUT = 60.0  # seconds for a vector step
-START_SECONDS = 120.0  # more than that, to be placed, to import and to make the environments
+START_SECONDS = 120.0  # on top of `worker_timeout`, to be placed, to import and to make the environments
 
 
 class LostError(EnvError):
@@ -30,8 +29,8 @@ class Call(NamedTuple):
 class Worker:
     """It outlives its process, whose replacement takes over its environments' places in replay."""
 
-    def __init__(self, index: int, timeout: float | None) -> None:
-        self.index, self.timeout = index, timeout or TIMEOUT
+    def __init__(self, index: int, timeout: float) -> None:
+        self.index, self.timeout = index, timeout
         self.link: Link | None = None
         self.calls: deque[Call] = deque()
         self.silent_since = 0.0
@@ -76,7 +75,7 @@ class Worker:
             if call.reply.done():
                 raise self._died(error) from error
             what = "finished no step in" if call.name == "collect" else "did not start within"
-            cure = "If it is only slow, raise `timeout`"
+            cure = "If it is only slow, raise `worker_timeout`"
             raise LostError(f"Worker {self.index} {what} {self._patience():g} s. {cure}.") from None
         self.calls.popleft()
         self.silent_since, self.bytes = time.monotonic(), self.bytes + len(reply)
