@@ -25,7 +25,7 @@ def sprint(task: Task) -> Config:
     """The least wall-clock time to a good policy."""
     network = {"norm": "rms", "lr": 1.5e-3, "betas": (0.9, 0.99)}
     return Config(
-        n_step=3,
+        n_step=2,
         tau=0.02,
         batch_size=128,
         updates_per_step=0.25,
@@ -47,7 +47,7 @@ def sprint(task: Task) -> Config:
         critic={**network, "hidden": (128, 128)},
         temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
-        exploration={"hold": 16, "warmup_std": 0.5},
+        exploration={"warmup_std": 0.5},
     )
 
 
@@ -162,7 +162,7 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "sprint": Recipe(sprint, copies=32),
+    "sprint": Recipe(sprint, copies=16),
     "sac": Recipe(sac),
     "fast_sac": Recipe(fast_sac, copies=128),
     "td3": Recipe(td3),

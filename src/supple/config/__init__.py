@@ -115,7 +115,7 @@ class Config(Section):
     rank_timeout: _Seconds = 600.0
     """Seconds of a rank's silence that end the job. It has to cover an evaluation or a save on rank 0."""
     eval_every: Steps | None = None
-    """Steps between evaluations; 0 is off. Unset: 10,000 (500 × `num_envs` if more), given a copy to use."""
+    """Steps between evaluations; 0 is off. Unset: 10,000 (1000 × `num_envs` if more), given a copy to use."""
     eval_episodes: Count = 10
     """Episodes of each evaluation."""
     checkpoint_every: Steps = 50_000

@@ -209,7 +209,7 @@ def _finish(
 
     categorical = config.critic.head == "categorical"
     defaults = {
-        "eval_every": max(EVAL_EVERY, 500 * spaces.num_envs * ranks.size) if can_evaluate else 0,
+        "eval_every": max(EVAL_EVERY, 1000 * spaces.num_envs * ranks.size) if can_evaluate else 0,
         "resume_episodes": is_shipped and not env.startswith(POOL),
         "random_steps": 0 if config.init_from else config.learning_starts,
         "schedule_steps": config.steps or None,
