@@ -6,6 +6,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+SBX = "sbx-rl==0.28.0"
 
 
 def python_with(name, *requirements):

@@ -19,7 +19,7 @@ from pathlib import Path
 import tyro
 
 from benchmarks.learning import store
-from benchmarks.peers import python_with
+from benchmarks.peers import SBX, python_with
 
 RESULTS = Path(__file__).parent / "results" / "time_to_return.json"
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "time_to_return.png"
@@ -67,7 +67,7 @@ def run_sprint(env, target, seed):
 
 
 def run_sbx(env, target, seed, seconds):
-    lines = lines_of([python_with("sbx", "sbx-rl==0.28.0"), "-m", "benchmarks.sbx_tuned", env, target, seed], seconds)
+    lines = lines_of([python_with("sbx", SBX), "-m", "benchmarks.sbx_tuned", env, target, seed], seconds)
     scored = [(moment, line) for moment, line in lines if "return" in line]
     curve = [(moment, line["return"]) for moment, line in scored]
     fresh = lines[-1][1].get("fresh_return") if lines else None

@@ -167,7 +167,7 @@ def test_other_options_work_with_workers(settings):
 
 def test_a_recipes_copies_are_shared_out_and_other_environments_get_one_each():
     shipped, own = tiny("Pendulum-v1", "sprint", workers=4), tiny(Sampled, "sprint", workers=4)
-    assert (shipped.config.num_envs, trainer_of(shipped).spaces.num_envs) == (8, 32)
+    assert (shipped.config.num_envs, trainer_of(shipped).spaces.num_envs) == (4, 16)
     assert (own.config.num_envs, trainer_of(own).spaces.num_envs) == (1, 4)
 
 
