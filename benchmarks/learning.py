@@ -61,10 +61,10 @@ CAR = NARROW | {
 }
 
 CASES = {
-    "pendulum/sprint": PENDULUM | EAGER | {"stop_at_return": -170},
     "pendulum/sac": PENDULUM | EAGER | {"recipe": "sac", "stop_at_return": -180},
     **{f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name} for name in ("ddpg", "tqc")},
     # The early policies of these fail from a few starts, which an evaluation often misses. So they run their length.
+    "pendulum/sprint": PENDULUM | EAGER | {"steps": 16_000, "stop_at_return": None},
     "pendulum/td3": PENDULUM | NARROW | {"recipe": "td3", "steps": 12_000, "stop_at_return": None},
     **{
         f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "steps": 2000, "stop_at_return": None}
