@@ -31,5 +31,5 @@ bench: .venv/.bench
 
 .venv/.%: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[$*]'
 	touch $@

@@ -18,12 +18,11 @@ def test_sprint_compiles_each_kind_of_update_once_agrees_with_eager_and_is_cache
     monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path / "cache"))
     traces, trace = [], graphs.Graph.trace
     monkeypatch.setattr(graphs.Graph, "trace", lambda *arguments: traces.append(1) or trace(*arguments))
-    schedule = {"steps": 400, "critic": {"schedule": "linear"}}
+    # Adam multiplies the rounding of a gradient near zero by lr / eps, which is 150,000 at the default eps.
+    shared = {"steps": 400, "critic.schedule": "linear", "critic.eps": 1e-6, "actor.eps": 1e-6, "threads": 1}
 
     def run(steps, **settings):
-        return supple.Agent("Pendulum-v1", num_envs=4, learning_starts=100, threads=1, **schedule, **settings).learn(
-            steps
-        )
+        return supple.Agent("Pendulum-v1", num_envs=4, learning_starts=100, **shared, **settings).learn(steps)
 
     compiled, eager = run(132, compile=True), run(132, compile=False)
     assert compiled.metrics["train/n_updates"] == [8]
