@@ -1,3 +1,6 @@
+import sys
+import threading
+
 import gymnasium
 import numpy as np
 import pytest
@@ -5,12 +8,24 @@ import torch
 
 import supple
 from supple.data import leaves
-from supple.learn import graphs
+from supple.learn import graphs, native
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import Sampled
 
 DISCRETE = gymnasium.spaces.Discrete(3)
 IMAGES = gymnasium.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+
+
+def lets_another_thread_run(call):
+    gate, ran = threading.Event(), []
+    threading.Thread(target=lambda: gate.wait() and ran.append(True)).start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # Python's lock now changes hands only where it is let go
+    try:
+        gate.set()
+        return any(call() and ran for _ in range(2000))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_sprint_compiles_each_kind_of_update_once_agrees_with_eager_and_is_cached(tmp_path, monkeypatch):
@@ -35,6 +50,31 @@ def test_sprint_compiles_each_kind_of_update_once_agrees_with_eager_and_is_cache
     assert same_weights(compiled, supple.Agent.load(tmp_path / "half").learn(200))  # without the second thread
     run(132, compile=True, seed=2, gamma=0.9, actor={"lr": 1e-4})
     assert len(traces) == len(list((tmp_path / "cache").glob("*.pt2"))) == 2  # with and without the actor
+
+    trainer = trainer_of(compiled)
+    inputs = (trainer.sampler.sample(1)[0], trainer.updater.draw_noise(128), trainer.updater.rates(0))
+    runner, tensors = trainer.updater.graph(True, True).runner, [tensor.contiguous() for tensor in leaves(inputs)]
+    assert lets_another_thread_run(lambda: runner(tensors))
+
+
+@pytest.mark.slow
+def test_a_damaged_package_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path))
+    layer, x = torch.nn.Linear(2, 3), torch.ones(4, 2)
+    graphs.Graph(layer, lambda layer, x: [layer(x)], "linear")(x)
+    (package,) = tmp_path.glob("*.pt2")
+    package.write_bytes(package.read_bytes()[:-1000])
+    torch.testing.assert_close(graphs.Graph(layer, lambda layer, x: [layer(x)], "linear")(x), [layer(x)])
+
+
+@pytest.mark.slow
+def test_an_operation_with_no_c_entry_runs_through_pytorchs_loader(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path))
+    monkeypatch.delattr(native, "_Library")
+    double = torch.library.custom_op("tests::double", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor")
+    double.register_fake(torch.empty_like)
+    (result,) = graphs.Graph(torch.nn.Identity(), lambda _, x: [double(x) + 1], "double")(torch.ones(3))
+    assert result.tolist() == [3, 3, 3]
 
 
 @pytest.mark.parametrize(

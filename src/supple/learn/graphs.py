@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import filelock
 import torch
@@ -22,8 +23,8 @@ from torch import Tensor, nn
 from supple import storage
 from supple.data import leaves, with_leaves
 from supple.errors import warn
+from supple.learn.native import Runner, load
 
-Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 _INDUCTOR_OPTIONS = {
     "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls the kernels, and takes long to optimise
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
@@ -79,11 +80,11 @@ class Graph:
         package = cache_folder() / f"{key[:32]}.pt2"
         with filelock.FileLock(package.with_suffix(".lock")):
             try:
-                library = _load(package)
-            except (OSError, RuntimeError):  # not compiled yet, or damaged
+                library = load(package)
+            except (OSError, RuntimeError, BadZipFile):  # not compiled yet, or damaged
                 _compile(self.trace(*inputs), [tensor.clone() for tensor in self.state + tensors], package)
-                library = _load(package)
-        return lambda tensors: library.run(self.state + tensors)
+                library = load(package)
+        return lambda tensors: library(self.state + tensors)
 
 
 class _Caller(nn.Module):
@@ -109,12 +110,6 @@ def _compile(graph: torch.fx.GraphModule, examples: list[Tensor], package: Path)
             program, package_path=str(Path(folder) / package.name), inductor_configs=dict(_INDUCTOR_OPTIONS)
         )
         storage.write_atomically(package, Path(built).read_bytes())
-
-
-def _load(package: Path) -> Any:
-    package.stat()
-    # `torch._inductor.aoti_load_package` wraps this class, but takes seconds to import.
-    return torch._C._aoti.AOTIModelPackageLoader(str(package), "model", True, 1, -1)
 
 
 def _captured(compiled: Callable[..., Sequence[Tensor]], state: list[Tensor], examples: list[Tensor]) -> Runner:
