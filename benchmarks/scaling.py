@@ -39,7 +39,7 @@ class Free(gymnasium.Env):
 
 
 def slow_pendulum(workers, timed_steps, steps=0):
-    settings = {"num_envs": 1, "updates_per_step": 0.1, "compile": False, "wrappers": [Slowed], **QUIET}
+    settings = {"num_envs": 1, "updates_per_step": 0.1, "compile": True, "wrappers": [Slowed], **QUIET}
     with supple.Agent("Pendulum-v1", workers=workers, learning_starts=1000, **settings) as agent:
         agent.learn(1100)
         started = time.perf_counter()

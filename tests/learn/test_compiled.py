@@ -18,10 +18,10 @@ IMAGES = gymnasium.spaces.Box(0, 255, (8, 8, 3), np.uint8)
 
 def lets_another_thread_run(call):
     gate, ran = threading.Event(), []
-    threading.Thread(target=lambda: gate.wait() and ran.append(True)).start()
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)  # Python's lock now changes hands only where it is let go
     try:
+        threading.Thread(target=lambda: gate.wait() and ran.append(True)).start()
         gate.set()
         return any(call() and ran for _ in range(2000))
     finally:

@@ -278,3 +278,12 @@ def test_what_a_worker_lacks_is_named():
     with pytest.raises(EnvError, match=r"all environments are in workers.*eval_env"):
         tiny(Line, workers=1, replay={"hindsight": 0.5})
     assert tiny(Line, workers=1, eval_env=Line, replay={"hindsight": 0.5}).learn(40).metrics["train/n_updates"] == [10]
+
+
+def test_the_normaliser_holds_the_moments_of_every_step_of_every_chunk():
+    agent = tiny(Sampled, workers=2, normalize_observations=True, reward_scale="auto", updates_per_step=0.1).learn(90)
+    seen = torch.tensor([obs for steps in transitions(agent) for obs, *_ in steps])
+    learner = trainer_of(agent).learner
+    (normalizer,) = learner.actor.encoder.inputs.normalizers.values()
+    assert len(seen) == normalizer.count == learner.reward_scale.returns.count == 90
+    torch.testing.assert_close((normalizer.mean, normalizer.var), (seen.mean(0), seen.var(0, correction=0)))

@@ -185,7 +185,8 @@ class Loop:
             self._show(bar)
 
     def record(self, obs: Obs, action: Tensor, step: Step, envs: slice | None = None) -> None:
-        sound = self.trainer.record(obs, action, step, envs)
+        more_follow = self.envs.pool is not None and envs is not None and bool(self.envs.pool.arrivals)
+        sound = self.trainer.record(obs, action, step, envs, more_follow=more_follow)
         self.policy.step_count = self.step_count
         may_settle = self.episodes.add(step, sound, self.step_count, envs.start if envs else 0)
         if self.callbacks.wants("on_step"):
@@ -314,6 +315,7 @@ class Loop:
                 "To save this state all the same, choose a new folder."
             )
         self.settle_episodes()
+        self.trainer.update_normalizers()
         snapshots.save(self, target, replay=replay, optimizers=optimizers)
         if (folder := self.folder) is not None and target is own:
             self.ranks.on_first(lambda: self.policy.save(folder.path / LATEST))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import Batch, Obs, Step, Transition, to_device
+from supple.data import Batch, Obs, Step, Transition, map_tensors, to_device
 from supple.learn.graphs import Graph
 from supple.learn.learner import Learner
 from supple.learn.updater import Updater
@@ -52,6 +52,7 @@ class Trainer:
         self.origin = (config.learning_starts, 0)
         self.running_return = torch.zeros(spaces.num_envs, device=self.device)
         self.action_ahead: Tensor | None = None
+        self.unobserved: list[tuple[Obs, Tensor, Tensor | None]] = []  # stored, but not yet in the normalisers
         # It starts its thread only when first used.
         self.worker = ThreadPoolExecutor(1, "supple-update", torch.set_num_threads, (machine.threads,))
 
@@ -96,8 +97,13 @@ class Trainer:
             running.result()
 
     @torch.no_grad()
-    def record(self, obs: Obs, action: Tensor, step: Step, envs: slice | None = None) -> dict[str, Tensor]:
-        """Stores a vector step, or with `envs` a worker's. Returns, for each field, whose values were sound."""
+    def record(
+        self, obs: Obs, action: Tensor, step: Step, envs: slice | None = None, *, more_follow: bool = False
+    ) -> dict[str, Tensor]:
+        """Stores a vector step, or with `envs` a worker's. Returns, for each field, whose values were sound.
+
+        The normalisers take a worker's chunk at once, which costs what one of its steps would.
+        """
         real, sound = check_step(obs, step)
         transition = Transition(
             obs, action, step.reward, step.successor, step.terminated, step.terminated | step.truncated, real
@@ -105,11 +111,20 @@ class Trainer:
         stored = to_device(transition, self.ring.device)
         self.ring.add(stored, envs)
         local = stored if self.ring.device == self.device else to_device(transition, self.device)
-        self._observe(local.obs, local.real, self._add_to_return(local, envs) if self._scales_rewards else None)
+        running_return = self._add_to_return(local, envs) if self._scales_rewards else None
+        self.unobserved.append((local.obs, local.real, running_return))
+        if not more_follow or self.ranks.size > 1:  # ranks have to meet at every step
+            self.update_normalizers()
         if envs is None:
             self.explorer.restart(local.ended | ~local.real)
         self.step_count, self.action_ahead = self.step_count + self.ranks.total(step.moved), None
         return sound
+
+    @torch.no_grad()
+    def update_normalizers(self) -> None:
+        steps, self.unobserved = self.unobserved, []
+        if steps:
+            self._observe(*(steps[0] if len(steps) == 1 else map_tensors(lambda *parts: torch.cat(parts), *steps)))
 
     @torch.no_grad()
     def record_nothing(self) -> None:
