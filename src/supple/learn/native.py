@@ -26,7 +26,7 @@ def load(package: Path) -> Runner:
     """Raises OSError, RuntimeError or BadZipFile if the package is missing or damaged."""
     with zipfile.ZipFile(package) as archive, tempfile.TemporaryDirectory() as folder:
         libraries = [name for name in archive.namelist() if name.endswith(".so")]
-        # Such a file lists operations with no C entry, which only PyTorch's loader can serve.
+        # A JSON file beside the library lists operations with no C entry, which only PyTorch's loader can serve.
         if len(libraries) == 1 and libraries[0].removesuffix(".so") + ".json" not in archive.namelist():
             return _Library(archive.extract(libraries[0], folder))
     # `torch._inductor.aoti_load_package` wraps this class, but takes seconds to import.
