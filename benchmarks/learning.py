@@ -32,6 +32,8 @@ CARTPOLE = {"env": "CartPole-v1", "steps": 100_000, "stop_at_return": 500, "eval
 HIDDEN = PENDULUM | {"wrappers": [hide_velocities], "steps": 60_000, "eval_every": 2000}
 HIDDEN_HOPPER = {"env": "Hopper-v5", "wrappers": [hide_velocities], "steps": 10**7, "seconds": 1800}
 CUE = {"env": Cue, "steps": 30_000, "stop_at_return": 0.95, "eval_every": 2000, "eval_episodes": 50}
+MUJOCO = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid")
+FRUGAL = {"recipe": "frugal", "steps": 100_000, "eval_every": 20_000, "eval_episodes": 3}
 EAGER = {"compile": False}
 # A tenth of the time that the published widths and rates take on these small tasks.
 NARROW = (
@@ -70,6 +72,7 @@ CASES = {
         f"pendulum/{name}": PENDULUM | NARROW | {"recipe": name, "steps": 2000, "stop_at_return": None}
         for name in ("redq", "droq")
     },
+    "pendulum/frugal": PENDULUM | {"recipe": "frugal", "steps": 4000, "stop_at_return": None, "compile": True},
     "pendulum/fast_sac": PENDULUM | SMALL_FAST_SAC | EAGER | {"steps": 100_000, "eval_every": 4000},
     "pendulum/recurrent_sac": PENDULUM | {"recipe": "recurrent_sac", "eval_every": 2000},
     "cartpole/sprint": CARTPOLE | EAGER,
@@ -89,6 +92,7 @@ CASES = {
     "hidden-hopper/sac": HIDDEN_HOPPER | {"recipe": "sac"},
     "car/demonstrations": CAR | {"demonstrations": partial(rocking_demonstrations, 20)},
     "car/sac": CAR,
+    **{f"frugal/{name}": FRUGAL | {"env": f"{name}-v4"} for name in MUJOCO},
     "pixels/sprint": {
         "env": PixelReach,
         "num_envs": 8,
@@ -121,7 +125,7 @@ def run_case(settings, seed):
             agent.add_demonstrations(demonstrations(seed))
         agent.learn()
         seconds = time.process_time() - started
-        fresh = agent.evaluate(10 if "Hopper" in str(agent.config.env) or "Cheetah" in str(agent.config.env) else 50)
+        fresh = agent.evaluate(10 if any(name in str(agent.config.env) for name in MUJOCO) else 50)
     return {
         "steps": agent.step_count,
         "cpu_seconds": round(seconds),

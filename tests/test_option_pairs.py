@@ -182,6 +182,14 @@ def test_the_other_pairs_are_refused_at_construction_by_the_table(pair):
     assert set(str(refusal.value).splitlines()) <= {reason for _, reason in REFUSALS}
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"actor.norm": "batch"}, "no batch"), ({"critic.dropout": 0.1}, "Dropout would")]
+)
+def test_batch_norm_is_refused_in_an_actor_and_with_dropout(settings, message):
+    with pytest.raises(supple.SuppleError, match=message):
+        supple.Agent(Sampled, "frugal", **settings)
+
+
 def test_a_second_direction_with_memory_is_refused():
     with pytest.raises(supple.SuppleError, match="cannot read a second direction"):
         supple.Agent(Sampled, "recurrent_sac", recurrent={"bidirectional": True})

@@ -51,6 +51,34 @@ def sprint(task: Task) -> Config:
     )
 
 
+def frugal(task: Task) -> Config:
+    """The best return for a number of steps, for slow simulators and hardware."""
+    network = {"lr": 1e-3, "betas": (0.9, 0.99)}
+    return Config(
+        n_step=2,
+        tau=0.01,
+        batch_size=128,
+        updates_per_step=2,
+        learning_starts=2000,
+        normalize_observations=True,
+        reward_scale="auto",
+        actor={
+            **network,
+            "hidden": (128, 128),
+            "norm": "rms",
+            "delay": 2,
+            "zero_head": True,
+            "log_std_bounds": (-5, 1),
+            "log_std_squash": True,
+            "average": 0.02,
+        },
+        critic={**network, "hidden": (128, 128, 128), "norm": "batch"},
+        temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.5},
+        replay={"capacity": 100_000 if task.has_images else 1_000_000},
+        exploration={"warmup_std": 0.5},
+    )
+
+
 def sac(task: Task) -> Config:
     """Soft Actor-Critic with its usual settings, for continuous or discrete actions."""
     return Config()
@@ -163,6 +191,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "sprint": Recipe(sprint, copies=16),
+    "frugal": Recipe(frugal),
     "sac": Recipe(sac),
     "fast_sac": Recipe(fast_sac, copies=128),
     "td3": Recipe(td3),

@@ -80,7 +80,7 @@ def test_an_operation_with_no_c_entry_runs_through_pytorchs_loader(tmp_path, mon
 @pytest.mark.parametrize(
     ("recipe", "env", "settings"),
     [
-        *((recipe, {}, {}) for recipe in ("sac", "fast_sac", "td3", "ddpg", "tqc", "redq", "droq")),
+        *((recipe, {}, {}) for recipe in ("sac", "fast_sac", "td3", "ddpg", "tqc", "redq", "droq", "frugal")),
         ("sac", {"action_space": DISCRETE}, {}),
         ("sprint", {"action_space": DISCRETE}, {"critic": {"head": "categorical", "discount_heads": 2}}),
         ("sprint", {"observation_space": IMAGES}, {"history": 2, "images": {"channels": [4]}}),

@@ -24,6 +24,7 @@ SETTINGS = {
     "fast_sac": FAST_SAC,
     "fast_sac, fp16's loss scale": FAST_SAC | {"precision": "fp16"},
     "sprint": {"recipe": "sprint"},
+    "frugal": {"recipe": "frugal"},
 }
 
 

@@ -67,7 +67,7 @@ def test_the_loss_scale_grows_after_2000_good_steps_and_is_saved(tmp_path):
     assert supple.Agent.load(tmp_path).learner.stepper("critic").loss_scale == 8
 
 
-@pytest.mark.parametrize("recipe", ["sprint", "fast_sac", "td3"])
+@pytest.mark.parametrize("recipe", ["sprint", "frugal", "fast_sac", "td3"])
 def test_a_skipped_update_freezes_weights_moments_targets_and_is_counted(recipe):
     agent = tiny(Sampled(), recipe).learn(36)  # 8 updates, so the actor is due next
     trainer, stepper = trainer_of(agent), agent.learner.stepper("critic")

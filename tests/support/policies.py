@@ -74,6 +74,7 @@ KINDS = {
     ),
     "GRU memory, discrete actions": (VECTOR, spaces.Discrete(3), {"recurrent": {**SMALL, "memory": True}}),
     "no tanh": (VECTOR, UNEVEN, {"actor": {"squash": False, "mean_limit": 10, "activation": "elu"}}),
+    "frugal": (VECTOR, UNEVEN, {"recipe": "frugal"}),
     "deterministic": (VECTOR, UNEVEN, {"recipe": "td3", "actor": {"activation": "leaky_relu"}}),
 }
 

@@ -196,6 +196,7 @@ def combining(folder):
         agent = tiny(Sampled, "sprint", workers=2, run_dir=folder / "workers").learn(80)
     assert (agent.step_count, is_shared(agent)) == (80, True)
     assert is_shared(tiny(Sampled, critic={"network": Normed}).learn(40))
+    assert is_shared(tiny(Sampled, "frugal").learn(40))
     assert is_shared(tiny(Sampled, "recurrent_sac", recurrent={"size": 3, "length": 2, "burn_in": 1}).learn(40))
 
     env = Sampled()

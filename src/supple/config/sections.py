@@ -36,8 +36,8 @@ class Network(Section):
     """Widths of the hidden layers."""
     activation: Literal["relu", "silu", "elu", "tanh", "gelu", "leaky_relu", "mish"] = "relu"
     """The non-linearity after each hidden layer."""
-    norm: Literal["layer", "rms"] | None = None
-    """Normalisation before each activation."""
+    norm: Literal["layer", "rms", "batch"] | None = None
+    """Normalisation before each activation. `batch` is for critics, and takes steps and their successors together."""
     observations: Names | None = None
     """The groups to read, in order. Unset: all, except that the actor leaves out `critic` and `privileged_state`."""
     encoder: Code | None = None

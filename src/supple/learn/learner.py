@@ -100,6 +100,8 @@ class Learner(nn.Module):
     def step_critic(self, loss: Tensor, batch: Batch, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
         loss = self._with_extra("critic", loss, batch, terms)
         ok, norm = self.steppers["critic"](loss, trained_weights(self.critic), lr)
+        for batch_norm in self.critic.batch_norms():
+            batch_norm.keep_latest(ok)
         used = batch.weight[:, None] > 0
         metrics = {
             "critic_loss": loss / self.critic.count,
@@ -186,5 +188,5 @@ def _follow(follower: nn.Module, net: nn.Module, tau: Tensor) -> None:
     for old, new in zip(follower.parameters(), net.parameters(), strict=True):
         old.addcmul_(new - old, tau)
     for kept, current in zip(follower.buffers(), net.buffers(), strict=True):
-        if kept is not current:  # the statistics of a user's module
+        if kept is not current:  # BatchNorm's statistics, or those of a user's module
             kept.copy_(torch.where(tau > 0, current, kept))

@@ -101,8 +101,8 @@ class Updater:
         if statistics and not all(terms.get(name, True) for name in ("critic_ok", "actor_ok")):
             for buffer, before in statistics:
                 buffer.copy_(before)
-        if statistics and self.ranks.size > 1:
-            self.ranks.take_from_first(_user_statistics(self.learner))
+        if self.ranks.size > 1 and (statistics or self.learner.critic.batch_norms()):
+            self.ranks.take_from_first(_batch_statistics(self.learner))
         return terms
 
     def _run_compiled(self, inputs: Any, critic_due: bool, actor_due: bool, with_terms: bool) -> Terms | None:
@@ -215,7 +215,7 @@ class Updater:
                 self.learner.tally(name).sums.copy_(sums)
 
 
-def _user_statistics(learner: Learner) -> list[Tensor]:
+def _batch_statistics(learner: Learner) -> list[Tensor]:
     """Each rank's batches move them differently. The normalisers are shared already."""
     nets = (learner.actor, learner.critic, learner.target_actor, learner.target_critic, learner.average_actor)
     modules = [module for net in nets if net is not None for module in net.modules()]

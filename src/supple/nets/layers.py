@@ -12,6 +12,7 @@ from supple.errors import CodeError
 from supple.user_code import import_path, resolve
 
 NORM_EPS = 1e-5
+BATCH_NORM_RATE = 0.1
 
 
 class Linear(nn.Module):
@@ -39,10 +40,37 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.ones(_per_feature(size, members)))
         self.bias = nn.Parameter(torch.zeros_like(self.weight)) if kind == "layer" else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, by_batch: bool) -> Tensor:
         if self.bias is None:
             return x * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + NORM_EPS) * self.weight
         return torch.addcmul(self.bias, functional.layer_norm(x, x.shape[-1:], eps=NORM_EPS), self.weight)
+
+
+class BatchNorm(nn.Module):
+    """On [member, batch, features]: by the batch's own mean and variance, or by their running averages."""
+
+    running: Tensor
+    latest: Tensor
+
+    def __init__(self, size: int, members: int | None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(_per_feature(size, members)))
+        self.bias = nn.Parameter(torch.zeros_like(self.weight))
+        self.register_buffer("running", torch.stack([self.bias, self.weight]).detach())
+        self.register_buffer("latest", self.running.clone(), persistent=False)
+
+    def forward(self, x: Tensor, by_batch: bool) -> Tensor:
+        if by_batch:
+            mean = x.float().mean(-2, keepdim=True)
+            variance = (x - mean).square().mean(-2, keepdim=True)
+            self.latest.copy_(torch.stack([mean, variance]).detach())
+        else:
+            mean, variance = self.running
+        return torch.addcmul(self.bias, x - mean, self.weight * torch.rsqrt(variance + NORM_EPS))
+
+    def keep_latest(self, ok: Tensor) -> None:
+        """Apart from `forward`, because a step that is skipped has to leave the averages as they were."""
+        self.running.copy_(torch.where(ok, self.running.lerp(self.latest, BATCH_NORM_RATE), self.running))
 
 
 def _per_feature(size: int, members: int | None) -> tuple[int, ...]:
@@ -61,9 +89,13 @@ class MLP(nn.Module):
         )
         pairs = zip((inputs, *self.widths), self.widths, strict=False)
         self.linears = nn.ModuleList(Linear(before, after, members) for before, after in pairs)
-        self.norms = nn.ModuleList(Norm(settings.norm, width, members) for width in self.widths if settings.norm)
+        self.norms = nn.ModuleList(
+            BatchNorm(width, members) if settings.norm == "batch" else Norm(settings.norm, width, members)
+            for width in self.widths
+            if settings.norm
+        )
 
-    def forward(self, x: Tensor, uniform: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, uniform: Tensor | None = None, by_batch: bool = False) -> Tensor:
         """`uniform` is the dropout's noise, [member, batch, Σ widths]. Without it nothing is dropped."""
         norms = list(self.norms)
         draws = None if uniform is None else uniform.split(list(self.widths), -1)
@@ -71,7 +103,7 @@ class MLP(nn.Module):
             x = linear(x)
             if draws is not None:
                 x = x * (draws[index] >= self.dropout) / (1 - self.dropout)
-            x = self.activation(norms[index](x) if norms else x)
+            x = self.activation(norms[index](x, by_batch) if norms else x)
         return x
 
 

@@ -86,6 +86,14 @@ REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
         "`critic.dropout` belongs to the built-in layers. Put `nn.Dropout` into your `critic.network`.",
     ),
     (
+        lambda c, env: c.actor.norm == "batch",
+        "An actor is given one observation at a time, and so has no batch to normalise by. Set `actor.norm` to rms.",
+    ),
+    (
+        lambda c, env: c.critic.dropout and c.critic.norm == "batch",
+        "Dropout would change the variance that BatchNorm keeps. Set `critic.norm` to layer, or `critic.dropout` to 0.",
+    ),
+    (
         lambda c, env: not (c.actor.learn or c.critic.learn),
         "With `actor.learn` and `critic.learn` both false nothing is learned. To only collect, set updates_per_step=0.",
     ),
