@@ -1,13 +1,15 @@
-"""Hindsight on gymnasium-robotics' Fetch tasks. `python -m benchmarks.hindsight [--env FetchPush-v4] [--peer]`
+"""Hindsight on gymnasium-robotics' Fetch tasks. `python -m benchmarks.hindsight [--peer]`
 
 A learner trains on one thread until 30 deterministic episodes all succeed, or for `seconds` of processor time, and
 is then scored on 100 fresh ones. The peer is Stable-Baselines3's SAC with `HerReplayBuffer`, at its defaults.
-Fetch needs an older MuJoCo, so this runs itself in a virtual environment that has one.
+For pushing, add `--env FetchPush-v4 --num-envs 8`. Fetch needs an older MuJoCo, so this runs itself in a
+virtual environment that has one.
 """
 
 import subprocess
 import sys
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -33,9 +35,9 @@ def success_rate(predict, env, episodes, seed):
     return float(successes) / episodes
 
 
-def make_supple(env, seed):
+def make_supple(env, seed, num_envs):
     settings = {"gamma": 0.95, "replay": {"hindsight": 0.8}, "compile": True, "threads": 1, "progress": False}
-    agent = supple.Agent(env, seed=seed, **settings)
+    agent = supple.Agent(env, seed=seed, num_envs=num_envs, **settings)
     return agent.learn, agent.predict
 
 
@@ -65,6 +67,7 @@ def main(
     env: str = "FetchReach-v4",
     seeds: tuple[int, ...] = (1, 2, 3),
     seconds: float = 3600,
+    num_envs: int = 1,
     peer: bool = False,
     out: Path = RESULTS,
 ):
@@ -73,7 +76,8 @@ def main(
         sys.exit(subprocess.run([python, "-m", "benchmarks.hindsight", *sys.argv[1:]], check=False).returncode)
     torch.set_num_threads(1)
     for seed in seeds:
-        result = run(make_peer if peer else make_supple, f"gymnasium_robotics:{env}", seed, seconds)
+        make = make_peer if peer else partial(make_supple, num_envs=num_envs)
+        result = run(make, f"gymnasium_robotics:{env}", seed, seconds)
         print(result)
         store(out, f"{env}/{'stable_baselines3' if peer else 'sprint'}", seed, result)
 

@@ -46,6 +46,15 @@ def test_an_example_runs(name, capsys):
     assert re.search(r"Mean return.*: -\d", capsys.readouterr().out)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("_short_runs")
+def test_the_quadruped_trains_exports_and_drives(capsys, monkeypatch):
+    monkeypatch.setattr("examples.quadruped.EPISODES", 1)
+    importlib.import_module("examples.quadruped").main()
+    still, driven = (float(error) for error in re.findall(r"errors (\S+) m/s", capsys.readouterr().out))
+    assert driven == pytest.approx(still, rel=0.3)  # it has learned nothing yet
+
+
 def test_the_settings_page_is_current():
     assert settings_page.PAGE.read_text() == settings_page.render(), "run `python -m tests.support.settings_page`"
 
