@@ -1,6 +1,7 @@
 """Going on from a checkpoint: exactly, where nothing changed."""
 
 import math
+import shutil
 
 import gymnasium
 import pytest
@@ -83,6 +84,27 @@ def test_saving_logging_and_evaluating_never_change_a_run(tmp_path):
 def test_a_save_from_inside_a_callback_resumes_exactly(tmp_path, overlap):
     agent = tiny(PENDULUM, steps=60, overlap=overlap, callbacks=[At(40, lambda: agent.save(tmp_path))])
     assert same_weights(agent.learn(), supple.Agent.load(tmp_path).learn())
+
+
+def test_batches_drawn_ahead_change_neither_a_run_nor_its_checkpoints(tmp_path, monkeypatch):
+    episode = {"observations": [[0, 0, 0]] * 3, "actions": [[1]] * 2, "rewards": [1, 1], "terminations": [False] * 2}
+
+    class Demonstrate(supple.Callback):
+        def on_evaluation(self, run, event):
+            agents[-1].add_demonstrations([episode])
+            if run.step_count == 80:  # the folder then holds step 70
+                shutil.copytree(tmp_path / str(second_core), tmp_path / f"halfway-{second_core}")
+
+    agents, settings = [], {"steps": 100, "checkpoint_every": 70, "eval_every": 40, "eval_episodes": 1, "num_envs": 2}
+    monkeypatch.setattr("supple.learn.updater.Updater.is_warm", lambda self, updates: True)
+    for second_core in (False, True):
+        monkeypatch.setattr("supple.machine.Machine.has_spare_core", lambda self, has=second_core: has)
+        agents.append(
+            tiny(PENDULUM, "sprint", run_dir=tmp_path / str(second_core), callbacks=[Demonstrate()], **settings)
+        )
+        agents[-1].learn().close()
+    assert same_weights(*agents)
+    assert same_weights(agents[0], supple.Agent.load(tmp_path / "halfway-True").learn())
 
 
 def test_a_save_after_closing_resumes_exactly(tmp_path):

@@ -112,6 +112,8 @@ class Loop:
         return bool(stops or signal)
 
     def _emit(self, name: str, event: Any) -> None:
+        if self.callbacks.wants(name):
+            self.trainer.put_back_batches()
         with self.ranks.holding():
             self.callbacks.emit(name, self, event)
 
@@ -127,8 +129,14 @@ class Loop:
                 except Exception as second:
                     error.add_note(f"supple could not save the run either, so its last checkpoint stays: {second!r}")
             raise
+        finally:
+            self.trainer.put_back_batches()  # the user has the agent again
 
     def _take_step(self, goal: int, signals: StopSignals) -> None:
+        watches_updates = self.callbacks.wants("on_update_start") or self.callbacks.wants("on_update_end")
+        if self.overlaps and self.envs.own is not None and not watches_updates:
+            self._take_step_while_updating(self.envs.own)
+            return
         taken = None
         with self.ranks.holding():
             if self.envs.own is not None:
@@ -152,6 +160,25 @@ class Loop:
         return arrival.obs, arrival.action, arrival.step, arrival.envs
 
     def _collect(self, envs: Adapter) -> Taken:
+        obs, action, executed = self._act(envs)
+        if self.overlaps:
+            self.update(self.trainer.updates_due())
+        step = envs.step(executed)
+        self.envs.obs = step.obs
+        return obs, action, step, None
+
+    def _take_step_while_updating(self, envs: Adapter) -> None:
+        obs, action, executed = self._act(envs)
+        with self.trainer.updating():
+            step = envs.step(executed)
+            sound = self.trainer.record(obs, action, step, more_follow=True)  # the updates are reading the normalisers
+        self.envs.obs = step.obs
+        self.trainer.update_normalizers()
+        self._check_divergence()
+        self._account(obs, action, step, None, sound)
+
+    def _act(self, envs: Adapter) -> tuple[Obs, Tensor, Tensor]:
+        """The observation, and its action in the learner's units and in the environment's."""
         obs, self.envs.obs = self.envs.obs, None  # if the environment raises, it is reset before it is stepped again
         if obs is None:
             self.cut(torch.ones(envs.spaces.num_envs, dtype=torch.bool))
@@ -159,18 +186,7 @@ class Loop:
             obs, self.expected = envs.reset(seed), None
         action = self.trainer.act(obs)
         # Moved first, or the copy to the host would wait for the updates that `overlap` queues on a GPU.
-        executed = self.trainer.actions.to_env(action).to(envs.device or "cpu")
-        if not self.overlaps:
-            step = envs.step(executed)
-        elif self.callbacks.wants("on_update_start") or self.callbacks.wants("on_update_end"):
-            self.update(self.trainer.updates_due())
-            step = envs.step(executed)
-        else:
-            with self.trainer.updating():
-                step = envs.step(executed)
-            self._check_divergence()
-        self.envs.obs = step.obs
-        return obs, action, step, None
+        return obs, action, self.trainer.actions.to_env(action).to(envs.device or "cpu")
 
     def _complete_step(self, goal: int, bar: ProgressBar) -> None:
         due, is_last = self.trainer.updates_due(), self.step_count >= goal
@@ -186,7 +202,9 @@ class Loop:
 
     def record(self, obs: Obs, action: Tensor, step: Step, envs: slice | None = None) -> None:
         more_follow = self.envs.pool is not None and envs is not None and bool(self.envs.pool.arrivals)
-        sound = self.trainer.record(obs, action, step, envs, more_follow=more_follow)
+        self._account(obs, action, step, envs, self.trainer.record(obs, action, step, envs, more_follow=more_follow))
+
+    def _account(self, obs: Obs, action: Tensor, step: Step, envs: slice | None, sound: dict[str, Tensor]) -> None:
         self.policy.step_count = self.step_count
         may_settle = self.episodes.add(step, sound, self.step_count, envs.start if envs else 0)
         if self.callbacks.wants("on_step"):

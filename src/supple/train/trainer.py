@@ -52,6 +52,8 @@ class Trainer:
         self.origin = (config.learning_starts, 0)
         self.running_return = torch.zeros(spaces.num_envs, device=self.device)
         self.action_ahead: Tensor | None = None
+        self.drawn_ahead: list[Batch] = []  # for the updates that are due, while the last ones ran
+        self.before_drawing = self.sampler.random.state_dict()
         self.unobserved: list[tuple[Obs, Tensor, Tensor | None]] = []  # stored, but not yet in the normalisers
         # It starts its thread only when first used.
         self.worker = ThreadPoolExecutor(1, "supple-update", torch.set_num_threads, (machine.threads,))
@@ -75,12 +77,13 @@ class Trainer:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Runs the updates that are due while the caller's block runs, which must not touch this trainer.
+        """Runs the updates that are due while the caller's block steps and records, with `more_follow`.
 
         The result is the same with and without a second thread. Only the compiled update gains by one, because it
         lets go of Python's lock for its whole length; a GPU works meanwhile by itself.
         """
-        batches, step = list(self.batches(self.updates_due())), self.step_count
+        batches, step = self.drawn_ahead or list(self.batches(self.updates_due())), self.step_count
+        done, self.drawn_ahead = self.updater.count + len(batches), []
 
         def run() -> None:
             for batch in batches:
@@ -93,8 +96,16 @@ class Trainer:
         running = self.worker.submit(run)
         try:
             yield
+            self.before_drawing = self.sampler.random.state_dict()
+            self.drawn_ahead = list(self.batches(self._updates_owed() - done))
         finally:
             running.result()
+
+    def put_back_batches(self) -> None:
+        """Batches drawn ahead only save time. Once anything else may read or change replay, they are drawn anew."""
+        if self.drawn_ahead:
+            self.sampler.random.load_state_dict(self.before_drawing)
+            self.drawn_ahead = []
 
     @torch.no_grad()
     def record(
@@ -169,11 +180,14 @@ class Trainer:
         self.explorer.restart(where)
 
     def updates_due(self) -> int:
+        return max(self._updates_owed() - self.updater.count, 0)
+
+    def _updates_owed(self) -> int:
         step, updates = self.origin
-        owed = math.floor((self.step_count - step) * self.config.updates_per_step + 1e-6)
-        return max(updates + owed - self.updater.count, 0)
+        return updates + math.floor((self.step_count - step) * self.config.updates_per_step + 1e-6)
 
     def batches(self, count: int) -> Iterator[Batch]:
+        self.put_back_batches()
         for done in range(0, count, self.batches_at_once):
             for batch in self.sampler.sample(min(count - done, self.batches_at_once)):
                 yield batch if self.ring.device == self.device else to_device(batch, self.device)
@@ -183,6 +197,7 @@ class Trainer:
         self.origin = (self.step_count + self.config.learning_starts, self.updater.count)
 
     def state_dict(self) -> dict[str, Any]:
+        self.put_back_batches()
         return {
             "step_count": self.step_count,
             "origin": self.origin,
