@@ -6,7 +6,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SBX = "sbx-rl==0.28.0"
+SBX, RLTOOLS = "sbx-rl==0.28.0", "rltools[mkl]==2.2.1"
 
 
 def python_with(name, *requirements):

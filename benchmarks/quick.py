@@ -1,7 +1,7 @@
 """Steps a second of classic SAC on HalfCheetah-v5, in turns with Stable-Baselines3. `python -m benchmarks.quick`
 
 Both have 256-256 networks, batch 256, one environment, one update a step, and the same number of threads.
-With `--sbx`, SBX takes its turns too, in a process and a virtual environment of its own.
+With `--sbx` and `--rltools`, those take their turns too, each in a process and a virtual environment of its own.
 """
 
 import json
@@ -16,7 +16,7 @@ import tyro
 from stable_baselines3 import SAC
 
 import supple
-from benchmarks.peers import SBX, python_with
+from benchmarks.peers import RLTOOLS, SBX, python_with
 
 ENV, WARM_UP = "HalfCheetah-v5", 300
 UPDATE_FLOP = 577e6
@@ -28,8 +28,8 @@ def steps_a_second(learn, steps):
     return steps / (time.perf_counter() - started)
 
 
-def sbx_learner():
-    command = [python_with("sbx", SBX), "-m", "benchmarks.sbx_default", ENV, str(WARM_UP)]
+def other_process(python, module):
+    command = [python, "-m", module, ENV, str(WARM_UP)]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def learn(count):
@@ -46,7 +46,14 @@ def matrix_rate():
     return max(steps_a_second(lambda count: [a @ a for _ in range(count)], 5) for _ in range(5)) * 2 * 1024**3
 
 
-def main(turns: int = 5, steps: int = 400, sbx: bool = False, store: bool = False):
+def updates_a_second(agent, count=200):
+    """The update alone, with its noise, on one batch."""
+    trainer = agent._loop.trainer
+    batch = trainer.sampler.sample(1)[0]
+    return steps_a_second(lambda count: [trainer.updater(batch, 0) for _ in range(count)], count)
+
+
+def main(turns: int = 5, steps: int = 400, sbx: bool = False, rltools: bool = False, store: bool = False):
     threads = torch.get_num_threads()
     ours = supple.Agent(
         ENV, "sac", learning_starts=WARM_UP, eval_every=0, compile=True, device="cpu", threads=threads, progress=False
@@ -54,7 +61,9 @@ def main(turns: int = 5, steps: int = 400, sbx: bool = False, store: bool = Fals
     theirs = SAC("MlpPolicy", ENV, learning_starts=WARM_UP, device="cpu")
     learners = {"supple": ours.learn, "stable_baselines3": lambda count: theirs.learn(count, reset_num_timesteps=False)}
     if sbx:
-        learners["sbx"] = sbx_learner()
+        learners["sbx"] = other_process(python_with("sbx", SBX), "benchmarks.sbx_default")
+    if rltools:
+        learners["rltools"] = other_process(python_with("rltools", RLTOOLS), "benchmarks.rltools_sac")
     for learn in learners.values():
         learn(WARM_UP + 50)
     rates = [{name: steps_a_second(learn, steps) for name, learn in learners.items()} for _ in range(turns)]
@@ -62,8 +71,9 @@ def main(turns: int = 5, steps: int = 400, sbx: bool = False, store: bool = Fals
     for peer in list(learners)[1:]:
         ratios = [round(turn["supple"] / turn[peer], 2) for turn in rates]
         result[f"times_{peer}"] = {"median": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
+    shares = [updates_a_second(ours) * UPDATE_FLOP / matrix_rate() for _ in range(turns)]
     result |= {
-        "whole_step_share_of_matrix_rate": round(result["supple"] * UPDATE_FLOP / matrix_rate(), 2),
+        "update_share_of_matrix_rate": round(statistics.median(shares), 2),
         "machine": f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())}, {threads} threads",
     }
     print(json.dumps(result, indent=1))
