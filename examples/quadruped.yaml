@@ -5,7 +5,7 @@ env_kwargs:
   tracking_lin_vel_scale: 5.0
   tracking_ang_vel_scale: 2.0
 recipe: sprint
-steps: 1500000
+steps: 2500000
 num_envs: 48
 eval_every: 250000
 checkpoint_every: 250000
