@@ -53,7 +53,7 @@ class Trainer:
         self.running_return = torch.zeros(spaces.num_envs, device=self.device)
         self.action_ahead: Tensor | None = None
         self.drawn_ahead: list[Batch] = []  # for the updates that are due, while the last ones ran
-        self.before_drawing = self.sampler.random.state_dict()
+        self.before_drawing: dict[str, Any] = {}  # the state of replay's random stream
         self.unobserved: list[tuple[Obs, Tensor, Tensor | None]] = []  # stored, but not yet in the normalisers
         # It starts its thread only when first used.
         self.worker = ThreadPoolExecutor(1, "supple-update", torch.set_num_threads, (machine.threads,))
