@@ -41,7 +41,7 @@ class Encoder(Network):
 
 class Judged(Sampled):
     def compute_reward(self, achieved_goal, desired_goal, info):
-        return -np.abs(achieved_goal - desired_goal).sum(-1)
+        return -np.abs(achieved_goal - desired_goal).sum(-1) // 2 * (achieved_goal[..., 0] > 0)
 
     def demonstration(self):
         observations, actions = [self.observe() for _ in range(5)], [self.action_space.sample() for _ in range(4)]
@@ -61,6 +61,8 @@ OPTIONS = {
         "image": seeing(view=spaces.Box(0, 255, (6, 6, 3), np.uint8)),
         "list": seeing(cars=spaces.Sequence(VECTOR)),
         "goal": seeing(achieved_goal=VECTOR, desired_goal=VECTOR) | {"replay.hindsight": 0.5},
+        "redrawn goal": seeing(achieved_goal=VECTOR, desired_goal=VECTOR)
+        | {"replay.hindsight": 0.5, "replay.hindsight_draws": 3},
     },
     "action": {
         "box": {},

@@ -8,7 +8,6 @@ from torch import nn
 
 import supple
 from supple.errors import CodeError, FileError, SpaceError
-from supple.nets.tape import Tape
 from tests.support.agents import tiny
 from tests.support.envs import Sampled
 from tests.support.policies import KINDS, as_batch, episode, make_agent
@@ -54,7 +53,7 @@ def test_a_saved_policy_acts_alike_alone_and_in_a_batch(kind, tmp_path):
 
 def test_predict_follows_the_weights_and_the_normaliser_as_they_learn():
     agent = tiny(Sampled(), normalize_observations=True)
-    before = agent.predict(OBS)[0]
+    before, _ = (agent.predict(OBS)[0] for _ in range(2))
     after = agent.learn(40).predict(OBS)[0]
     assert not np.allclose(before, after)
     np.testing.assert_array_equal(after, plain_pass(agent.policy, OBS)[0])
@@ -80,16 +79,16 @@ def add_hook(policy):
 @pytest.mark.parametrize("change", [move_weights, assign_weights, replace_head, add_hook])
 def test_predict_follows_surgery(change):
     policy = tiny(Sampled()).policy
-    before = policy.predict(OBS)[0]
+    before, _ = (policy.predict(OBS)[0] for _ in range(2))  # the second call is recorded
     change(policy)
-    for obs in (-OBS, OBS):
+    for obs in (-OBS, OBS, -OBS):
         np.testing.assert_array_equal(policy.predict(obs)[0], plain_pass(policy, obs)[0])
     assert not np.allclose(before, policy.predict(OBS)[0])
 
 
 def test_a_copy_has_weights_of_its_own():
     agent = tiny(Sampled())
-    before = agent.predict(OBS)[0]
+    before, _ = (agent.predict(OBS)[0] for _ in range(2))
     frozen = copy.deepcopy(agent.policy)
     agent.learn(40)
     np.testing.assert_array_equal(frozen.predict(OBS)[0], before)
@@ -103,10 +102,12 @@ def test_threads_may_share_a_policy():
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")])
-def test_the_first_call_leaves_no_trace_of_its_mode(mode):
+def test_the_first_calls_leave_no_trace_of_their_mode(mode):
     policy = tiny(Sampled()).policy
+    expected = plain_pass(policy, OBS)[0]
     with mode():
-        policy.predict(OBS)
+        for _ in range(3):
+            np.testing.assert_array_equal(policy.predict(OBS)[0], expected)
     action = policy.predict(torch.tensor(-OBS, requires_grad=True))[0]
     assert not action.requires_grad
     np.testing.assert_array_equal(action, plain_pass(policy, -OBS)[0])
@@ -128,17 +129,6 @@ def test_a_users_module_may_branch_and_is_imported_only_with_trust(tmp_path):
         supple.load_policy(tmp_path)
     again = supple.load_policy(tmp_path, actor={"network": Folding})
     np.testing.assert_array_equal(again.predict(OBS)[0], policy.predict(OBS)[0])
-
-
-def test_a_tape_repeats_work_that_is_done_in_place():
-    class InPlace(nn.Module):
-        def forward(self, x):
-            y = 1 - x
-            y[0] = 5
-            return (y.relu_(),)
-
-    tape = Tape(InPlace(), (torch.zeros(3),))
-    assert tape(torch.tensor([9.0, 3.0, -1.0]))[0].tolist() == [5, 0, 2]
 
 
 def test_what_does_not_fit_is_refused(tmp_path):

@@ -19,9 +19,9 @@ from supple.errors import FileError, SettingError, SpaceError
 from supple.machine import find_device
 from supple.nets.actors import Actor
 from supple.nets.budget import no_larger_than
-from supple.nets.tape import Tape, has_hooks
 from supple.settings.tree import from_stored, to_stored
 from supple.spaces import ActionMap, Spaces
+from supple.tape import ModuleTape
 
 KIND = "supple policy"
 LATEST, BEST = "policy.safetensors", "best.safetensors"
@@ -59,13 +59,8 @@ class Policy(nn.Module):
         self.random = Random(config.seed, "predict", self.device)
         shapes = {name: weight.shape for name, weight in actor.named_parameters()}
         self._identity = zlib.crc32(repr((config.seed, self.state_size, self.layout, shapes)).encode())
-        # A user's module may branch on its input, which a tape cannot follow.
-        self._may_tape = self.device.type == "cpu" and config.actor.encoder is None and config.actor.network is None
-        self._tapes: dict[bool, Tape] = {}
+        self._tape = ModuleTape(enabled=actor.may_be_taped())
         self.to(self.device).eval()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_tapes": {}}  # a copy has weights of its own
 
     def forward(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For a batch of tensors: the action, in the environment's units and shape, and the next state."""
@@ -88,17 +83,8 @@ class Policy(nn.Module):
     def advance(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, ...]:
         """Provisional. `forward` with no gradient, by the fastest way."""
         inputs = (obs if self.device.type == "cpu" else to_device(obs, self.device), state, noise)
-        if self._may_tape and state.shape[0] == 1:
-            # The tape is taken out while it plays, so that another thread records its own.
-            tape = self._tapes.pop(noise is None, None)
-            if tape is None or not tape.is_current():
-                tape = None if has_hooks(self) else Tape(self, inputs)
-            if tape is not None:
-                outputs = tape(*inputs)
-                self._tapes[noise is None] = tape
-                return outputs
         with torch.no_grad():
-            return self(*inputs)
+            return self._tape.run(self, *inputs)
 
     def _carried(self, state: Any, episode_start: Any, rows: int) -> Tensor:
         if state is None:

@@ -101,7 +101,7 @@ def test_a_read_back_or_an_upload_would_be_caught(slip, message, monkeypatch):
     observe = Learner.observe
     monkeypatch.setattr(Learner, "observe", lambda self, obs, real: (slip(obs["obs"]), observe(self, obs, real)))
     with pytest.raises((RuntimeError, AssertionError), match=message):
-        learn_on_meta(sim.TensorEnv("meta"))
+        learn_on_meta(sim.TensorEnv("meta"), normalize_observations=True)
 
 
 class Products(TorchDispatchMode):

@@ -20,10 +20,10 @@ def sampled(env, steps, **settings):
 
 
 @pytest.mark.parametrize("kind", [Line, EndingLine])
-@pytest.mark.parametrize("n_step", [1, 4])
-def test_relabelled_returns_equal_a_brute_force_sum_also_across_the_write_position(kind, n_step):
+@pytest.mark.parametrize(("n_step", "draws"), [(1, 1), (4, 1), (4, 3)])
+def test_relabelled_returns_equal_a_brute_force_sum_also_across_the_write_position(kind, n_step, draws):
     env, steps = kind(pace=2), 6 * 7 + 3
-    batch = sampled(env, steps, n_step=n_step, **{"replay.capacity": 25})
+    batch = sampled(env, steps, n_step=n_step, **{"replay.capacity": 25, "replay.hindsight_draws": draws})
     for index in np.flatnonzero(batch.weight):
         episode, t = batch.obs["observation"][index].int().tolist()
         goal, last = int(batch.obs["desired_goal"][index]), min(6, steps - 6 * episode)
@@ -46,6 +46,16 @@ def test_the_share_is_kept_and_later_steps_are_equally_likely_in_a_long_episode(
     assert float((goal >= 0).float().mean()) == pytest.approx(0.8, abs=0.01)
     quarters = Counter((4 * (goal - t - 0.5) / (300 - t))[goal >= 0].int().tolist())
     assert [quarters[index] / quarters.total() for index in range(4)] == pytest.approx([0.25] * 4, abs=0.015)
+
+
+@pytest.mark.parametrize("draws", [1, 2, 8])
+def test_each_further_draw_is_another_chance_of_a_goal_that_is_not_met_already(draws):
+    # It moves only in the last of 50 steps, which is the goal of step t with a chance of 1 / (50 − t).
+    chance = sum(1 / (50 - t) for t in range(50)) / 50
+    batch = sampled(Line(length=50, pace=50), 200, batch_size=10_000, **{"replay.hindsight_draws": draws})
+    achieved, goal = batch.obs["achieved_goal"][:, 0], batch.obs["desired_goal"][:, 0]
+    assert float((goal >= 0).float().mean()) == pytest.approx(0.8, abs=0.015)
+    assert float((achieved != goal)[goal >= 0].float().mean()) == pytest.approx(1 - (1 - chance) ** draws, abs=0.02)
 
 
 def test_every_frame_of_a_history_shows_the_new_goal():

@@ -152,6 +152,8 @@ class Replay(Section):
     """The share of each batch that comes from demonstrations, once there are any."""
     hindsight: Fraction = 0.0
     """In a goal environment, the share of samples that take a goal achieved later in their episode. Try 0.8."""
+    hindsight_draws: Annotated[Count, Field(le=64)] = 1
+    """The most draws for a new goal that is not met already. Try 8 where an object lies still until it is touched."""
 
 
 class Noise(Section):

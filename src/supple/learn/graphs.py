@@ -80,11 +80,10 @@ class Graph:
         package = cache_folder() / f"{key[:32]}.pt2"
         with filelock.FileLock(package.with_suffix(".lock")):
             try:
-                library = load(package)
+                return load(package, self.state)
             except (OSError, RuntimeError, BadZipFile):  # not compiled yet, or damaged
                 _compile(self.trace(*inputs), [tensor.clone() for tensor in self.state + tensors], package)
-                library = load(package)
-        return lambda tensors: library(self.state + tensors)
+                return load(package, self.state)
 
 
 class _Caller(nn.Module):

@@ -100,7 +100,7 @@ class Learner(nn.Module):
     def step_critic(self, loss: Tensor, batch: Batch, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
         loss = self._with_extra("critic", loss, batch, terms)
         ok, norm = self.steppers["critic"](loss, trained_weights(self.critic), lr)
-        for batch_norm in self.critic.batch_norms():
+        for batch_norm in self.critic.batch_norms:
             batch_norm.keep_latest(ok)
         used = batch.weight[:, None] > 0
         metrics = {

@@ -101,7 +101,7 @@ class Updater:
         if statistics and not all(terms.get(name, True) for name in ("critic_ok", "actor_ok")):
             for buffer, before in statistics:
                 buffer.copy_(before)
-        if self.ranks.size > 1 and (statistics or self.learner.critic.batch_norms()):
+        if self.ranks.size > 1 and (statistics or self.learner.critic.batch_norms):
             self.ranks.take_from_first(_batch_statistics(self.learner))
         return terms
 

@@ -111,7 +111,7 @@ def one_hot_max(scores: Tensor) -> Tensor:
 class Actor(nn.Module):
     def __init__(self, observation_space: gymnasium.Space, actions: ActionMap, config: Config) -> None:
         super().__init__()
-        settings = config.actor
+        settings = self.settings = config.actor
         kind = Categorical if actions.discrete else Deterministic if settings.deterministic else Gaussian
         self.distribution = kind(settings)
         self.encoder = Encoder("actor", observation_space, actions.size, config)
@@ -120,6 +120,10 @@ class Actor(nn.Module):
         if settings.zero_head:
             nn.init.zeros_(self.head.weight)
             nn.init.zeros_(self.head.bias)
+
+    def may_be_taped(self) -> bool:
+        """A user's module may branch on its input, which a tape cannot follow."""
+        return self.head.weight.is_cpu and self.settings.encoder is None and self.settings.network is None
 
     def propose(self, obs: Obs, noise: Tensor, *, smooth: bool = False) -> Proposal:
         """For a batch from replay. `noise` is standard normal; `smooth` marks the backup's next action."""

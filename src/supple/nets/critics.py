@@ -21,6 +21,7 @@ class Critics(nn.Module):
         self.encoder = Encoder("critic", observation_space, actions.size, config)
         inputs, choices = (0, actions.size) if self.discrete else (actions.size, 1)
         self.body = build_body(self.encoder.size + inputs, config.critic, self.count, "critic")
+        self.batch_norms = [module for module in self.body.modules() if isinstance(module, BatchNorm)]
         self.head = Linear(self.body.size, choices * config.critic.discount_heads * atoms, self.count)
 
     def forward(
@@ -33,7 +34,7 @@ class Critics(nn.Module):
         """
         x = self._inputs(obs, action)
         rows = x.shape[1]
-        if beside is not None and self.batch_norms():
+        if beside is not None and self.batch_norms:
             features = self.body(torch.cat([x, self._inputs(*beside)], 1), by_batch=True)[:, :rows]
         else:
             features = self.body(x, dropout)
@@ -47,6 +48,3 @@ class Critics(nn.Module):
         if not self.discrete:
             x = torch.cat([x, action[0].expand(*x.shape[:-1], -1)], -1)
         return x.expand(self.count, -1, -1)
-
-    def batch_norms(self) -> list[BatchNorm]:
-        return [module for module in self.body.modules() if isinstance(module, BatchNorm)]

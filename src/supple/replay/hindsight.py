@@ -16,6 +16,7 @@ from supple.replay.ring import Ring
 from supple.spaces.groups import ACHIEVED, DESIRED
 
 GoalFunction = Callable[[Any, Any, Any], Any]
+Draw = Callable[[int], tuple[Tensor, Tensor]]  # that many rows, and their environments
 FURTHEST_GOAL = 4096  # steps ahead; it bounds the search in episodes that never end
 
 
@@ -31,8 +32,8 @@ class NewGoals(NamedTuple):
 
 
 class Hindsight:
-    def __init__(self, share: float) -> None:
-        self.share = share
+    def __init__(self, share: float, draws: int) -> None:
+        self.share, self.draws = share, draws
         self.compute_reward: GoalFunction | None = None
         self.compute_terminated: GoalFunction | None = None
 
@@ -40,23 +41,45 @@ class Hindsight:
         """For `share` of the samples, what was achieved after their own step or a later one of their segment."""
         chance, position = random.uniform(2, len(row))
         samples = (chance < self.share).nonzero()[:, 0]
-        row, env = row[samples], env[samples]
-        later = row + 1 + (position[samples] * _steps_left(ring, row, env)).long()
-        return NewGoals(samples, ring.obs[ACHIEVED][ring.slot(later, env)].to(ring.obs[DESIRED].dtype))
+        return NewGoals(samples, _achieved_later(ring, row[samples], env[samples], position[samples]))
+
+    def redraw_idle(self, ring: Ring, row: Tensor, env: Tensor, new: NewGoals, draw: Draw, random: Random) -> None:
+        """Replaces, in place, samples that start at their new goal by others that have to reach theirs.
+
+        An untouched object achieves its own place, which teaches only not to touch it (Manela and Biess 2021).
+        """
+        idle = self._is_met(ring, row[new.samples], env[new.samples], new.goals).nonzero()[:, 0]
+        if not len(idle):
+            return
+        other_row, other_env = draw(len(idle) * (self.draws - 1))
+        other_goals = _achieved_later(ring, other_row, other_env, random.uniform(len(other_row)))
+        is_unmet = ~self._is_met(ring, other_row, other_env, other_goals).view(len(idle), -1)
+        found, first = is_unmet.max(1)
+        chosen, replaced = (torch.arange(len(idle), device=ring.device) * (self.draws - 1) + first)[found], idle[found]
+        samples = new.samples[replaced]
+        row[samples], env[samples], new.goals[replaced] = other_row[chosen], other_env[chosen], other_goals[chosen]
+
+    def _is_met(self, ring: Ring, row: Tensor, env: Tensor, goals: Tensor) -> Tensor:
+        """Whether standing at these rows already earns what the goals themselves do."""
+        achieved = ring.obs[ACHIEVED][ring.slot(row, env)]
+        return self._rewards(achieved, goals) >= self._rewards(goals.to(achieved.dtype), goals)
+
+    def _rewards(self, achieved: Tensor, goals: Tensor) -> Tensor:
+        if self.compute_reward is None:
+            raise EnvError(NO_COMPUTE_REWARD)
+        return _judge(self.compute_reward, achieved, goals) if len(goals) else torch.zeros(0, device=goals.device)
 
     def outcomes(
         self, ring: Ring, row: Tensor, env: Tensor, new: NewGoals, rewards: Tensor, terminated: Tensor, taken: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Every step of each n-step window, judged anew. A window ends where its new goal ends the episode."""
-        if self.compute_reward is None:
-            raise EnvError(NO_COMPUTE_REWARD)
         relabelled, offset = taken[new.samples].nonzero().T
         if not len(offset):
             return rewards, terminated, taken
         sample = new.samples[relabelled]
         achieved = ring.obs[ACHIEVED][ring.slot(row[sample] + offset + 1, env[sample])]
         goals = new.goals[relabelled]
-        rewards[sample, offset] = _judge(self.compute_reward, achieved, goals).float()
+        rewards[sample, offset] = self._rewards(achieved, goals)
         if self.compute_terminated is not None:
             ends = terminated[sample, offset]
             if ends.any():  # an end that the old goal does not explain, such as a fall, stands
@@ -70,6 +93,12 @@ NO_COMPUTE_REWARD = (
     "`replay.hindsight` needs an environment with `compute_reward(achieved_goal, desired_goal, info)`. Add that "
     "method, or leave `replay.hindsight` at 0. Where you own the loop, pass such an environment as `eval_env`."
 )
+
+
+def _achieved_later(ring: Ring, row: Tensor, env: Tensor, position: Tensor) -> Tensor:
+    """`position` goes from 0, right after each row's step, to 1, at the end of its segment."""
+    later = row + 1 + (position * _steps_left(ring, row, env)).long()
+    return ring.obs[ACHIEVED][ring.slot(later, env)].to(ring.obs[DESIRED].dtype)
 
 
 def _steps_left(ring: Ring, row: Tensor, env: Tensor) -> Tensor:

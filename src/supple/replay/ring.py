@@ -23,7 +23,10 @@ CHUNK_BYTES = 4 * 2**20  # a save rewrites the chunk that it stopped in, so they
 
 
 class Ring:
-    """A row's number grows for ever. It lies in the slot (number mod `rows`) × `envs` + env of each flat field."""
+    """A row's number grows for ever. It lies in the slot (number mod `rows`) × `envs` + env of each flat field.
+
+    Its tensors change only in place, because tapes hold them.
+    """
 
     def __init__(self, obs_layout: Layout, action_size: int, capacity: int, envs: int, device: torch.device) -> None:
         self.obs_layout, self.envs, self.device = obs_layout, envs, device
@@ -59,7 +62,7 @@ class Ring:
             )
 
     def slot(self, row: Tensor, env: Tensor) -> Tensor:
-        return torch.add(env, row % self.rows, alpha=self.envs)
+        return row % self.rows * self.envs + env
 
     def add(self, step: Transition, envs: slice | None = None) -> None:
         """A step of all environments, or of those in `envs`."""
@@ -75,11 +78,9 @@ class Ring:
         self.reward.index_copy_(0, here, step.reward)
         self.terminated.index_copy_(0, here, step.terminated)
         self.is_transition.index_copy_(0, here, step.real).index_fill_(0, there, False)
-        newest, is_open = torch.where(step.real, row + 1, newest), step.real & ~step.ended
-        if envs is None:
-            self.newest, self.is_open = newest, is_open
-        else:
-            self.newest[envs], self.is_open[envs], self.is_uneven = newest, is_open, True
+        newest.copy_(torch.where(step.real, row + 1, newest))
+        is_open.copy_(step.real & ~step.ended)
+        self.is_uneven |= envs is not None
 
     def draw_envs(self, random: Random, *shape: int) -> Tensor:
         """In proportion to their rows, or the few steps of a slow or lost worker would be drawn over and over."""
@@ -90,7 +91,7 @@ class Ring:
 
     def cut(self, where: Tensor) -> None:
         """The next observation of these environments does not follow from their last."""
-        self.is_open = self.is_open & ~where.to(self.device)
+        self.is_open &= ~where.to(self.device)
 
     def chunks(self) -> Iterator[Chunk]:
         """The parts that have been written to."""
@@ -106,7 +107,7 @@ class Ring:
             yield Chunk(start, version, {name: field[start:stop] for name, field in self.fields.items()})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows, "newest": self.newest, "is_open": self.is_open}
+        return {"rows": self.rows, "newest": self.newest.clone(), "is_open": self.is_open.clone()}
 
     def load(self, state: Mapping[str, Any], chunks: Chunks) -> bool:
         """Returns whether the stored ring had this one's shape. If not, its steps are dealt out anew."""
@@ -116,7 +117,8 @@ class Ring:
         for start, tensors in chunks:
             for name, field in source.fields.items():
                 field[start : start + len(tensors[name])].copy_(tensors[name])
-        source.newest, source.is_open = state["newest"].to(source.device), state["is_open"].to(source.device)
+        source.newest.copy_(state["newest"])
+        source.is_open.copy_(state["is_open"])
         if not same:
             self._take_over(source)
         return same

@@ -21,6 +21,8 @@ class Windows:
         self.powers = torch.tensor(
             [[gamma**j for gamma in gammas] for j in range(config.n_step + 1)], device=ring.device
         )
+        longest = config.history + config.recurrent.burn_in + config.recurrent.length + config.n_step
+        self.offsets = torch.arange(longest, device=ring.device)
 
     def sample(self, size: int) -> Batch:
         """`size` transitions, or with memory that many sequences."""
@@ -42,10 +44,13 @@ class Windows:
         return row.gather(0, first)[0], env.gather(0, first)[0]
 
     def transitions(self, row: Tensor, env: Tensor) -> Batch:
-        outcomes, new_goals = self._outcomes(row, env), None
-        if self.hindsight is not None:
+        if self.hindsight is None:
+            outcomes, new_goals = self._outcomes(row, env), None
+        else:
             new_goals = self.hindsight.draw_goals(self.ring, row, env, self.random)
-            outcomes = self.hindsight.outcomes(self.ring, row, env, new_goals, *outcomes)
+            if self.hindsight.draws > 1:
+                self.hindsight.redraw_idle(self.ring, row, env, new_goals, self.draw, self.random)
+            outcomes = self.hindsight.outcomes(self.ring, row, env, new_goals, *self._outcomes(row, env))
         reward, discount, steps = n_step_return(*outcomes, self.powers)
         action = self.ring.action.index_select(0, self.ring.slot(row, env))
         obs, next_obs = self._observations(row, env), self._observations(row + steps, env)
@@ -102,4 +107,4 @@ class Windows:
         return {name: field.index_select(0, flat).unflatten(0, slots.shape) for name, field in self.ring.obs.items()}
 
     def _range(self, count: int) -> Tensor:
-        return torch.arange(count, device=self.ring.device)
+        return self.offsets[:count]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from supple.config import Config
 from supple.data import Obs, Random, to_device, where_rows
 from supple.nets.actors import Actor, one_hot_max
 from supple.spaces import ActionMap
+from supple.tape import ModuleTape
 from supple.train.parameter_noise import ParameterNoise
 
 
@@ -19,7 +21,9 @@ class Explorer:
 
     def __init__(self, actor: Actor, actions: ActionMap, envs: int, config: Config, device: torch.device) -> None:
         self.settings, self.discrete, self.squash = config.exploration, actions.discrete, config.actor.squash
-        self.actor: Callable[[Obs, Tensor, Tensor], Sequence[Tensor]] = actor
+        self.actor: Callable[..., Sequence[Tensor]] = (
+            partial(ModuleTape().run, actor) if actor.may_be_taped() else actor
+        )
         self.carry, self.shape, self.device = actor.encoder.carry, (envs, actions.size), device
         self.random = Random(config.seed, "exploration", device)
         self.state = torch.zeros(envs, self.carry.size, device=device)

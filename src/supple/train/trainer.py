@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +21,19 @@ from supple.replay.ring import Ring
 from supple.replay.sampler import Sampler
 from supple.replay.symmetry import Symmetry
 from supple.spaces import ActionMap, Groups, Spaces
+from supple.tape import Tape
 from supple.train.exploration import Explorer
 from supple.train.soundness import check_step, tamed
 
 BYTES_SAMPLED_AT_ONCE = 2**27
+
+
+class Stored(NamedTuple):
+    """What a step comes to, for each environment, on the learner's device."""
+
+    real: Tensor
+    restarts: Tensor
+    running_return: Tensor | None
 
 
 class Trainer:
@@ -55,6 +64,8 @@ class Trainer:
         self.drawn_ahead: list[Batch] = []  # for the updates that are due, while the last ones ran
         self.before_drawing: dict[str, Any] = {}  # the state of replay's random stream
         self.unobserved: list[tuple[Obs, Tensor, Tensor | None]] = []  # stored, but not yet in the normalisers
+        on_cpu = self.device.type == replay_device.type == "cpu"
+        self.storing, self.observing = Tape(enabled=on_cpu), Tape(enabled=on_cpu and ranks.size == 1)
         # It starts its thread only when first used.
         self.worker = ThreadPoolExecutor(1, "supple-update", torch.set_num_threads, (machine.threads,))
 
@@ -115,27 +126,35 @@ class Trainer:
 
         The normalisers take a worker's chunk at once, which costs what one of its steps would.
         """
-        real, sound = check_step(obs, step)
-        transition = Transition(
-            obs, action, step.reward, step.successor, step.terminated, step.terminated | step.truncated, real
-        )
-        stored = to_device(transition, self.ring.device)
-        self.ring.add(stored, envs)
-        local = stored if self.ring.device == self.device else to_device(transition, self.device)
-        running_return = self._add_to_return(local, envs) if self._scales_rewards else None
-        self.unobserved.append((local.obs, local.real, running_return))
+        given = (obs, action, step._replace(obs={}, moved=0, info={}, idle=None))
+        stored, sound = self.storing.run(self._store, *given) if envs is None else self._store(*given, envs)
+        if self.config.normalize_observations or self._scales_rewards:
+            self.unobserved.append((to_device(obs, self.device), stored.real, stored.running_return))
         if not more_follow or self.ranks.size > 1:  # ranks have to meet at every step
             self.update_normalizers()
         if envs is None:
-            self.explorer.restart(local.ended | ~local.real)
+            self.explorer.restart(stored.restarts)
         self.step_count, self.action_ahead = self.step_count + self.ranks.total(step.moved), None
         return sound
+
+    def _store(
+        self, obs: Obs, action: Tensor, step: Step, envs: slice | None = None
+    ) -> tuple[Stored, dict[str, Tensor]]:
+        real, sound = check_step(obs, step)
+        ended = step.terminated | step.truncated
+        transition = Transition(obs, action, step.reward, step.successor, step.terminated, ended, real)
+        self.ring.add(to_device(transition, self.ring.device), envs)
+        reward, terminated, ended, real = to_device((step.reward, step.terminated, ended, real), self.device)
+        running_return = self._add_to_return(reward, terminated, real, envs) if self._scales_rewards else None
+        return Stored(real, ended | ~real, running_return), sound
 
     @torch.no_grad()
     def update_normalizers(self) -> None:
         steps, self.unobserved = self.unobserved, []
-        if steps:
-            self._observe(*(steps[0] if len(steps) == 1 else map_tensors(lambda *parts: torch.cat(parts), *steps)))
+        if len(steps) == 1:
+            self.observing.run(self._observe, *steps[0])
+        elif steps:
+            self._observe(*map_tensors(lambda *parts: torch.cat(parts), *steps))
 
     @torch.no_grad()
     def record_nothing(self) -> None:
@@ -149,14 +168,10 @@ class Trainer:
     def _scales_rewards(self) -> bool:
         return self.config.reward_scale == "auto" and self.config.critic.learn
 
-    def _add_to_return(self, step: Transition, envs: slice | None) -> Tensor:
+    def _add_to_return(self, reward: Tensor, terminated: Tensor, real: Tensor, envs: slice | None) -> Tensor:
         before = self.running_return if envs is None else self.running_return[envs]
-        running = torch.where(step.real, torch.add(step.reward, before, alpha=self.config.gamma), before)
-        # A time limit does not end the return that the critic has to hold.
-        if envs is None:
-            self.running_return = running * ~step.terminated
-        else:
-            self.running_return[envs] = running * ~step.terminated
+        running = torch.where(real, torch.add(reward, before, alpha=self.config.gamma), before)
+        before.copy_(running * ~terminated)  # a time limit does not end the return that the critic has to hold
         return running
 
     def _observe(self, obs: Obs, real: Tensor, running_return: Tensor | None) -> None:
@@ -202,7 +217,7 @@ class Trainer:
             "step_count": self.step_count,
             "origin": self.origin,
             "pace": (self.config.learning_starts, self.config.updates_per_step),
-            "running_return": self.running_return,
+            "running_return": self.running_return.clone(),
             "action_ahead": self.action_ahead,
             "updater": self.updater.state_dict(),
             "explorer": self.explorer.state_dict(),
@@ -217,7 +232,7 @@ class Trainer:
         self.sampler.random.load_state_dict(state["sampler"])
         self.policy.random.load_state_dict(state["predict"])
         if state["running_return"].shape == self.running_return.shape:
-            self.running_return = state["running_return"].to(self.device)
+            self.running_return.copy_(state["running_return"])
             self.action_ahead = to_device(state["action_ahead"], self.device)
         if state["pace"] != (self.config.learning_starts, self.config.updates_per_step):
             start = self.origin[0] - state["pace"][0] + self.config.learning_starts
