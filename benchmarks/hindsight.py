@@ -2,8 +2,8 @@
 
 A learner trains on one thread until 30 deterministic episodes all succeed, or for `seconds` of processor time, and
 is then scored on 100 fresh ones. The peer is Stable-Baselines3's SAC with `HerReplayBuffer`, at its defaults.
-For pushing, add `--env FetchPush-v4 --num-envs 8`. Fetch needs an older MuJoCo, so this runs itself in a
-virtual environment that has one.
+For pushing, add `--env FetchPush-v4 --recipe examples/fetch_push.yaml`. Fetch needs an older MuJoCo, so this runs
+itself in a virtual environment that has one.
 """
 
 import subprocess
@@ -35,9 +35,9 @@ def success_rate(predict, env, episodes, seed):
     return float(successes) / episodes
 
 
-def make_supple(env, seed, num_envs):
+def make_supple(env, seed, recipe):
     settings = {"gamma": 0.95, "replay": {"hindsight": 0.8}, "compile": True, "threads": 1, "progress": False}
-    agent = supple.Agent(env, seed=seed, num_envs=num_envs, **settings)
+    agent = supple.Agent(env, recipe, seed=seed, **settings, **({} if recipe else {"num_envs": 1}))
     return agent.learn, agent.predict
 
 
@@ -67,7 +67,7 @@ def main(
     env: str = "FetchReach-v4",
     seeds: tuple[int, ...] = (1, 2, 3),
     seconds: float = 3600,
-    num_envs: int = 1,
+    recipe: Path | None = None,
     peer: bool = False,
     out: Path = RESULTS,
 ):
@@ -76,10 +76,10 @@ def main(
         sys.exit(subprocess.run([python, "-m", "benchmarks.hindsight", *sys.argv[1:]], check=False).returncode)
     torch.set_num_threads(1)
     for seed in seeds:
-        make = make_peer if peer else partial(make_supple, num_envs=num_envs)
+        make = make_peer if peer else partial(make_supple, recipe=recipe)
         result = run(make, f"gymnasium_robotics:{env}", seed, seconds)
         print(result)
-        store(out, f"{env}/{'stable_baselines3' if peer else 'sprint'}", seed, result)
+        store(out, f"{env}/{'stable_baselines3' if peer else recipe.stem if recipe else 'sprint'}", seed, result)
 
 
 if __name__ == "__main__":
