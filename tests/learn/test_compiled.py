@@ -54,7 +54,7 @@ def test_sprint_compiles_each_kind_of_update_once_agrees_with_eager_and_is_cache
     trainer = trainer_of(compiled)
     inputs = (trainer.sampler.sample(1)[0], trainer.updater.draw_noise(128), trainer.updater.rates(0))
     runner, tensors = trainer.updater.graph(True, True).runner, [tensor.contiguous() for tensor in leaves(inputs)]
-    assert lets_another_thread_run(lambda: runner(tensors))
+    assert lets_another_thread_run(lambda: runner(tensors)())
 
 
 @pytest.mark.slow

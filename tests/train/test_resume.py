@@ -97,6 +97,7 @@ def test_batches_drawn_ahead_change_neither_a_run_nor_its_checkpoints(tmp_path, 
 
     agents, settings = [], {"steps": 100, "checkpoint_every": 70, "eval_every": 40, "eval_episodes": 1, "num_envs": 2}
     monkeypatch.setattr("supple.learn.updater.Updater.is_warm", lambda self, updates: True)
+    monkeypatch.setattr("supple.learn.updater.Updater.prepare", lambda self, *inputs: self(*inputs).clear)  # eagerly
     for second_core in (False, True):
         monkeypatch.setattr("supple.machine.Machine.has_spare_core", lambda self, has=second_core: has)
         agents.append(

@@ -33,6 +33,9 @@ class Adapter:
         """`action` is in the environment's units, on any device."""
         raise NotImplementedError
 
+    def rest(self, index: int) -> None:
+        """Nobody reads this environment's rows until the next `reset`, so it need not be stepped."""
+
     def close(self) -> None:
         if self.owned and hasattr(self.env, "close"):
             self.env.close()

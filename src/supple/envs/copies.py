@@ -30,13 +30,20 @@ class Copies(Adapter):
         self.envs = envs
         self.all_real = torch.ones(len(envs), dtype=torch.bool)
         self.records: list[dict[str, Any] | None] = [None] * len(envs)
+        self.first_rows: list[Any] = []
+        self.resting: set[int] = set()
 
     def bind(self, groups: Groups, config: Config) -> None:
         super().bind(groups, config)
         self.keeps_records = bool(config.resume_episodes)
 
     def reset(self, seed: int) -> Obs:
-        return self.groups.from_rows([self._reset(i, derive_seed(seed, "copy", i)) for i in range(len(self.envs))])
+        self.resting = set()
+        self.first_rows = [self._reset(i, derive_seed(seed, "copy", i)) for i in range(len(self.envs))]
+        return self.groups.from_rows(self.first_rows)
+
+    def rest(self, index: int) -> None:
+        self.resting.add(index)
 
     def _reset(self, index: int, seed: int | None) -> Any:
         env = self.envs[index]
@@ -49,8 +56,11 @@ class Copies(Adapter):
         return result[0]
 
     def step(self, action: Tensor) -> Step:
-        results = []
+        results: list[Any] = []
         for index, own in enumerate(self.actions.to_numpy(action)):
+            if index in self.resting:
+                results.append((self.first_rows[index], 0.0, False, False, {}))
+                continue
             if (record := self.records[index]) is not None:
                 record["actions"].append(own.copy())
                 self.records[index] = record if len(record["actions"]) <= LONGEST_RECORD else None

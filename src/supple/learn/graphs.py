@@ -11,7 +11,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from supple import storage
 from supple.data import leaves, with_leaves
 from supple.errors import warn
-from supple.learn.native import Runner, load
+from supple.learn.native import Call, Runner, load
 
 _INDUCTOR_OPTIONS = {
     "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls the kernels, and takes long to optimise
@@ -35,15 +35,26 @@ class Graph:
     """`function(module, *inputs)`, which returns a list of tensors, compiled at its first call.
 
     `identity` must say everything that shapes the trace, other than supple's code and the tensors' shapes.
-    On a GPU, the outputs hold only until the next call.
+    `volatile` are tensors of the module that the function only reads. It gets copies, so that they may change between
+    `prepare` and the call. On a GPU, the outputs hold only until the next call.
     """
 
-    def __init__(self, module: nn.Module, function: Callable[..., list[Tensor]], identity: str) -> None:
+    def __init__(
+        self, module: nn.Module, function: Callable[..., list[Tensor]], identity: str, volatile: Sequence[Tensor] = ()
+    ) -> None:
         self.module, self.function, self.identity = module, function, identity
-        self.state = [tensor.detach() for tensor in _state(module).values()]
+        self.volatile, self.copies = list(volatile), [tensor.clone() for tensor in volatile]
+        copy_of = dict(zip(self.volatile, self.copies, strict=True))
+        self.state = [copy_of.get(tensor, tensor).detach() for tensor in _state(module).values()]
         self.runner: Runner | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[Tensor]:
+        return self.prepare(*inputs)()
+
+    def prepare(self, *inputs: Any) -> Call:
+        """The call, which on the CPU hardly needs Python's lock any more. It has to be made once."""
+        if self.volatile:
+            torch._foreach_copy_(self.copies, self.volatile)
         tensors = [tensor.contiguous() for tensor in leaves(inputs)]
         if self.runner is None:
             self.runner = self._build(inputs, tensors)
@@ -70,8 +81,9 @@ class Graph:
             return self._ahead_of_time(inputs, tensors)
         compiled = torch.compile(self.trace(*inputs), fullgraph=True, dynamic=False)
         if tensors[0].is_cuda:
-            return _captured(compiled, self.state, tensors)
-        return lambda tensors: compiled(*self.state, *tensors)
+            replay = _captured(compiled, self.state, tensors)
+            return lambda tensors: partial(replay, tensors)
+        return lambda tensors: partial(compiled, *self.state, *tensors)
 
     def _ahead_of_time(self, inputs: tuple[Any, ...], tensors: list[Tensor]) -> Runner:
         """Inductor's output as a native library, which a later run loads without tracing or importing the compiler."""
@@ -111,7 +123,9 @@ def _compile(graph: torch.fx.GraphModule, examples: list[Tensor], package: Path)
         storage.write_atomically(package, Path(built).read_bytes())
 
 
-def _captured(compiled: Callable[..., Sequence[Tensor]], state: list[Tensor], examples: list[Tensor]) -> Runner:
+def _captured(
+    compiled: Callable[..., Sequence[Tensor]], state: list[Tensor], examples: list[Tensor]
+) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     """A CUDA graph, which reads its inputs from fixed buffers."""
     buffers = [tensor.clone() for tensor in examples]
     with torch.cuda.device(buffers[0].device):

@@ -17,7 +17,7 @@ from supple.learn.temperature import Temperature
 from supple.nets.actors import Actor
 from supple.nets.critics import Critics
 from supple.nets.heads import HEADS, CategoricalHead
-from supple.nets.normalizers import RewardScale
+from supple.nets.normalizers import Normalizer, RewardScale
 from supple.nets.recurrent import ListReader, Memory
 from supple.spaces import ActionMap, Spaces
 from supple.spaces.groups import ACHIEVED, DESIRED
@@ -154,6 +154,13 @@ class Learner(nn.Module):
         for net, settings in ((self.actor, self.config.actor), (self.critic, self.config.critic)):
             for view in views if settings.learn else ():
                 net.encoder.inputs.observe(view, real)
+
+    def statistics(self) -> list[Tensor]:
+        """What an update reads of the statistics that each step moves."""
+        normalizers = [
+            module for module in (*self.actor.modules(), *self.critic.modules()) if type(module) is Normalizer
+        ]
+        return [self.reward_scale.factor, *(x for each in normalizers for x in (each.mean, each.var))]
 
     @torch.no_grad()
     def value(self, obs: Obs, action: Tensor) -> Tensor:

@@ -11,13 +11,17 @@ import weakref
 import zipfile
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p, py_object
+from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+Call = Callable[[], Sequence[Tensor]]
+Runner = Callable[[list[Tensor]], Call]
+"""It does Python's share of the work at once. The call that it returns does the rest, and has to be made once."""
 
 _handles = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
 _tensors_of = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
@@ -37,7 +41,7 @@ def load(package: Path, state: list[Tensor]) -> Runner:
             return _Library(archive.extract(libraries[0], folder), state)
     # `torch._inductor.aoti_load_package` wraps this class, but takes seconds to import.
     loader = torch._C._aoti.AOTIModelPackageLoader(str(package), "model", True, 1, -1)
-    return lambda tensors: loader.run(state + tensors)
+    return lambda tensors: partial(loader.run, state + tensors)
 
 
 class _Library:
@@ -49,10 +53,12 @@ class _Library:
         weakref.finalize(self, _unload, self.code, self.model, spare).atexit = False
         self._call("GetNumOutputs", self.model, byref(self.output_count))
 
-    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+    def __call__(self, tensors: list[Tensor]) -> Call:
         spare, given = _handles(tensors), _handles(self.state + tensors)
-        inputs = (c_void_p * len(given))(*[_unwrap(handle, None) for handle in given])
-        outputs = (c_void_p * self.output_count.value)()
+        inputs = (c_void_p * len(given))(*map(_unwrap, given, repeat(None)))
+        return partial(self._run, inputs, (c_void_p * self.output_count.value)(), spare)
+
+    def _run(self, inputs: Any, outputs: Any, spare: list[Any]) -> Sequence[Tensor]:
         try:
             self._call(
                 "RunSingleThreaded", self.model, inputs, c_size_t(len(inputs)), outputs, self.output_count, None, None

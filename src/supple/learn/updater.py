@@ -15,6 +15,7 @@ from supple.data import Batch, Random, derive_seed, to_device
 from supple.errors import DivergenceError, FileError, warn
 from supple.learn.graphs import Graph
 from supple.learn.learner import Learner
+from supple.learn.native import Call
 from supple.learn.steppers import is_traceable
 from supple.learn.update import Noise, Rates, Terms, update
 from supple.nets.normalizers import Normalizer
@@ -86,10 +87,19 @@ class Updater:
         self.count += 1
         return terms
 
+    def prepare(self, batch: Batch, step: int) -> Call:
+        """An update that `is_warm`, for another thread to make. It goes by the normalisers as they are now."""
+        graph = self.graph(*self._due(self.count))
+        call = graph.prepare(batch, self.draw_noise(len(batch.weight)), self.rates(step))
+        self.count += 1
+        return call
+
     def graph(self, critic_due: bool, actor_due: bool, with_terms: bool = False) -> Graph:
         kind = (critic_due, actor_due, with_terms)
         if kind not in self.graphs:
-            self.graphs[kind] = Graph(self.learner, partial(_flat_update, kind=kind), f"{self.identity} {kind}")
+            volatile = self.learner.statistics() if self.config.overlap and self.learner.device.type == "cpu" else []
+            function = partial(_flat_update, kind=kind)
+            self.graphs[kind] = Graph(self.learner, function, f"{self.identity} {kind}", volatile)
         return self.graphs[kind]
 
     def _run_eagerly(self, inputs: tuple[Batch, Noise, Rates], critic_due: bool, actor_due: bool) -> Terms:
@@ -127,7 +137,7 @@ class Updater:
         normal = self.random.normal(2, joined, self.learner.actions.size)
         subset = self.random.uniform(critic.count) if critic.target_rule == "subset" else None
         dropout = self.random.uniform(3, critic.count, joined, sum(critic.hidden)) if critic.dropout else ()
-        by_row = [normal[0], normal[1], *dropout]
+        by_row = [*normal.unbind(), *dropout]
         if joined > rows:
             by_row = [noise.narrow(-2, rows * self.ranks.index, rows) for noise in by_row]
         return Noise(by_row[0], by_row[1], subset, *by_row[2:])

@@ -1,9 +1,12 @@
 """Batches: samples of replay and of demonstrations, mixed and augmented."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from supple.config import Config
-from supple.data import Batch, Random, leaves, map_tensors, with_leaves
+from supple.data import Batch, Random, map_tensors
 from supple.replay.demonstrations import Demonstrations
 from supple.replay.hindsight import Hindsight
 from supple.replay.ring import Ring
@@ -58,5 +61,9 @@ def _interleaved(parts: tuple[torch.Tensor, ...], count: int) -> torch.Tensor:
 
 
 def _split(joined: Batch, count: int) -> list[Batch]:
-    parts = [tensor.chunk(count) for tensor in leaves(joined)]
-    return [with_leaves(joined, own) for own in zip(*parts, strict=True)]
+    def parts(field: Any) -> Sequence[Any]:
+        if isinstance(field, dict):
+            return [dict(zip(field, own, strict=True)) for own in zip(*map(parts, field.values()), strict=True)]
+        return field.chunk(count)
+
+    return [Batch(*fields) for fields in zip(*map(parts, joined), strict=True)]

@@ -6,7 +6,9 @@ from typing import Any
 
 from supple.data import Obs
 from supple.envs.adapter import Adapter
+from supple.envs.copies import Copies
 from supple.envs.goals import goal_method
+from supple.envs.sources import is_shipped_id
 from supple.errors import EnvError, warn
 from supple.policy import Policy
 from supple.replay.hindsight import NO_COMPUTE_REWARD, Hindsight
@@ -25,6 +27,8 @@ class Environments:
         self.own, self.pool, self.for_evaluation = setup.envs, setup.pool, setup.eval_envs
         self.obs: Obs | None = None  # what `own` shows; None until it is reset
         self.stored: dict[str, Any] | None = None  # a checkpoint's state, until the environments are first needed
+        self.side_by_side: Adapter | None = None  # for periodic evaluation, where copies cost nothing
+        self.has_eval_env = setup.eval_envs is not None
 
     @property
     def can_train(self) -> bool:
@@ -55,6 +59,15 @@ class Environments:
             return evaluate(policy, self.own, episodes, seed, deterministic)
         assert self.pool is not None
         return self.pool.evaluate(policy, episodes, seed, deterministic)
+
+    def evaluate_periodically(self, policy: Policy, seed: int) -> Evaluation:
+        """A call of the policy costs what a simulator's step does, so episodes share it if they may."""
+        config = self.config
+        copies = min(config.eval_episodes, self.spaces.num_envs) if isinstance(self.own, Copies) else 1
+        if copies == 1 or self.has_eval_env or config.wrappers or not is_shipped_id(config.env):
+            return self.evaluate(policy, config.eval_episodes, seed)
+        self.side_by_side = self.side_by_side or open_for_evaluation(config.env, self.spaces, config, copies)
+        return evaluate(policy, self.side_by_side, config.eval_episodes, seed)
 
     def lend(self) -> None:
         """Someone else will step the training environments, so their episodes are cut."""
@@ -87,8 +100,8 @@ class Environments:
     def close(self) -> None:
         with suppress(Exception):  # it is kept for a later `save`, but a dead simulator must still be closed
             self.stored = self.state_dict()
-        for envs in (self.pool, self.own, self.for_evaluation):
+        for envs in (self.pool, self.own, self.for_evaluation, self.side_by_side):
             if envs is not None:
                 envs.close()
-        self.own = self.pool = self.for_evaluation = None
+        self.own = self.pool = self.for_evaluation = self.side_by_side = None
         self.may_copy = False

@@ -50,6 +50,8 @@ def evaluate(policy: Policy, envs: Adapter, episodes: int, seed: int, determinis
     returns, lengths, successes = [], [], []
     obs, state = envs.reset(seed), torch.zeros(count, policy.state_size, device=policy.device)
     while owed.any():
+        for env in np.flatnonzero(owed == 0).tolist():
+            envs.rest(env)
         noise = None if deterministic else random.normal(count, policy.actions.size)
         action, state = policy.advance(obs, state, noise)
         step = envs.step(action.nan_to_num())
@@ -58,7 +60,7 @@ def evaluate(policy: Policy, envs: Adapter, episodes: int, seed: int, determinis
             state = where_rows((ended if step.idle is None else ended | step.idle).to(policy.device), 0, state)
         moved = True if step.idle is None else ~step.idle.cpu().numpy()
         totals += np.where(moved, step.reward.cpu().numpy(), 0)
-        steps += moved
+        steps += moved & (owed > 0)
         for env in np.flatnonzero(ended.cpu().numpy()).tolist():
             if owed[env]:
                 owed[env] -= 1

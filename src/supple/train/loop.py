@@ -169,13 +169,16 @@ class Loop:
 
     def _take_step_while_updating(self, envs: Adapter) -> None:
         obs, action, executed = self._act(envs)
+        is_watched = self.callbacks.wants("on_step") or self.callbacks.wants("on_episode")  # which may read the weights
         with self.trainer.updating():
             step = envs.step(executed)
-            sound = self.trainer.record(obs, action, step, more_follow=True)  # the updates are reading the normalisers
-        self.envs.obs = step.obs
-        self.trainer.update_normalizers()
+            self.envs.obs = step.obs
+            sound = self.trainer.record(obs, action, step)
+            if not is_watched:
+                self._account(obs, action, step, None, sound)
         self._check_divergence()
-        self._account(obs, action, step, None, sound)
+        if is_watched:
+            self._account(obs, action, step, None, sound)
 
     def _act(self, envs: Adapter) -> tuple[Obs, Tensor, Tensor]:
         """The observation, and its action in the learner's units and in the environment's."""
@@ -281,7 +284,7 @@ class Loop:
 
     def _evaluate_periodically(self) -> None:
         seed = derive_seed(self.config.seed, "periodic", self.step_count)
-        result = self.ranks.on_first(lambda: self.envs.evaluate(self.policy, self.config.eval_episodes, seed))
+        result = self.ranks.on_first(lambda: self.envs.evaluate_periodically(self.policy, seed))
         self.journal.waiting |= result.metrics()
         self.journal.score(result.mean_return)
         self._emit("on_evaluation", result)

@@ -254,11 +254,11 @@ def _adapt_or_refuse(adapts: bool, problem: str, cure: str) -> None:
     warn(f"{problem} Going on without that setting.")
 
 
-def open_for_evaluation(env: Any, spaces: Spaces, config: Config) -> Adapter:
-    """One copy, with the run's wrappers. `env_kwargs` are for the run's own environment alone."""
+def open_for_evaluation(env: Any, spaces: Spaces, config: Config, copies: int = 1) -> Adapter:
+    """With the run's wrappers. `env_kwargs` are for the run's own environment alone."""
     is_own = not is_instance(env) and import_path(env) == import_path(config.env)
     config = override(config, {"resume_episodes": False})
-    envs = open_env(env, config if is_own else config.model_copy(update={"env_kwargs": {}}), 1).adapter
+    envs = open_env(env, config if is_own else config.model_copy(update={"env_kwargs": {}}), copies).adapter
     check_same_spaces(spaces, envs.spaces, config, "The evaluation environment", actor_only=True)
     envs.bind(Groups.read_by("actor", spaces.observation_space, config), config)
     return envs

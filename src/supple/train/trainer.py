@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -88,29 +88,26 @@ class Trainer:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Runs the updates that are due while the caller's block steps and records, with `more_follow`.
+        """Runs the updates that are due while the caller's block steps and records.
 
         The result is the same with and without a second thread. Only the compiled update gains by one, because it
         lets go of Python's lock for its whole length; a GPU works meanwhile by itself.
         """
-        batches, step = self.drawn_ahead or list(self.batches(self.updates_due())), self.step_count
-        done, self.drawn_ahead = self.updater.count + len(batches), []
-
-        def run() -> None:
-            for batch in batches:
-                self.updater(batch, step)
-
+        batches, self.drawn_ahead = self.drawn_ahead or list(self.batches(self.updates_due())), []
         if not (batches and self.updater.is_warm(len(batches)) and self.machine.has_spare_core()):
-            run()
+            for batch in batches:
+                self.updater(batch, self.step_count)
             yield
             return
-        running = self.worker.submit(run)
+        running: list[Future[Any]] = []
         try:
+            running.extend(self.worker.submit(self.updater.prepare(batch, self.step_count)) for batch in batches)
             yield
             self.before_drawing = self.sampler.random.state_dict()
-            self.drawn_ahead = list(self.batches(self._updates_owed() - done))
+            self.drawn_ahead = list(self.batches(self.updates_due()))
         finally:
-            running.result()
+            for update in reversed(running):  # the last one first, so as to wake only once
+                update.result()
 
     def put_back_batches(self) -> None:
         """Batches drawn ahead only save time. Once anything else may read or change replay, they are drawn anew."""
@@ -195,11 +192,9 @@ class Trainer:
         self.explorer.restart(where)
 
     def updates_due(self) -> int:
-        return max(self._updates_owed() - self.updater.count, 0)
-
-    def _updates_owed(self) -> int:
         step, updates = self.origin
-        return updates + math.floor((self.step_count - step) * self.config.updates_per_step + 1e-6)
+        owed = updates + math.floor((self.step_count - step) * self.config.updates_per_step + 1e-6)
+        return max(owed - self.updater.count, 0)
 
     def batches(self, count: int) -> Iterator[Batch]:
         self.put_back_batches()
