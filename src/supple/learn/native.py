@@ -56,9 +56,9 @@ class _Library:
     def __call__(self, tensors: list[Tensor]) -> Call:
         spare, given = _handles(tensors), _handles(self.state + tensors)
         inputs = (c_void_p * len(given))(*map(_unwrap, given, repeat(None)))
-        return partial(self._run, inputs, (c_void_p * self.output_count.value)(), spare)
+        return partial(self._run, inputs, (c_void_p * self.output_count.value)(), spare, tensors)
 
-    def _run(self, inputs: Any, outputs: Any, spare: list[Any]) -> Sequence[Tensor]:
+    def _run(self, inputs: Any, outputs: Any, spare: list[Any], _kept_alive: object) -> Sequence[Tensor]:
         try:
             self._call(
                 "RunSingleThreaded", self.model, inputs, c_size_t(len(inputs)), outputs, self.output_count, None, None

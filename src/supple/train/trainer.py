@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -99,9 +99,12 @@ class Trainer:
                 self.updater(batch, self.step_count)
             yield
             return
-        running: list[Future[Any]] = []
+        # The calls hold their tensors, which are so freed here. The worker would give up the lock for each of them.
+        calls, running = [], []
         try:
-            running.extend(self.worker.submit(self.updater.prepare(batch, self.step_count)) for batch in batches)
+            for batch in batches:
+                calls.append(self.updater.prepare(batch, self.step_count))
+                running.append(self.worker.submit(calls[-1]))
             yield
             self.before_drawing = self.sampler.random.state_dict()
             self.drawn_ahead = list(self.batches(self.updates_due()))
