@@ -58,7 +58,6 @@ def frugal(task: Task) -> Config:
         n_step=2,
         tau=0.01,
         batch_size=128,
-        updates_per_step=2,
         learning_starts=2000,
         normalize_observations=True,
         reward_scale="auto",
@@ -70,11 +69,11 @@ def frugal(task: Task) -> Config:
             "zero_head": True,
             "log_std_bounds": (-5, 1),
             "log_std_squash": True,
-            "average": 0.02,
+            "average": 0.005,
         },
         critic={**network, "hidden": (128, 128, 128), "norm": "batch"},
-        temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.5},
-        replay={"capacity": 100_000 if task.has_images else 1_000_000},
+        temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
+        replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         exploration={"warmup_std": 0.5},
     )
 
