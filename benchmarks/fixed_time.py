@@ -1,0 +1,37 @@
+"""The return of `sprint`'s last policy after a fixed time. `python -m benchmarks.fixed_time [ENV ...]`
+
+Run it on an idle machine. `supple train ENV` is ended after `seconds` of the whole process, with a warm compile cache,
+and its last policy is scored on 10 fresh episodes. A steady recipe's last policy is about as good as its best.
+"""
+
+import tempfile
+from pathlib import Path
+
+import tyro
+
+from benchmarks.learning import MUJOCO, store
+from benchmarks.time_to_return import LONGEST, SUPPLE, lines_of, run_sprint
+
+RESULTS = Path(__file__).parent / "results" / "fixed_time.json"
+NEVER_TUNED_ON = ("InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer")
+TASKS = tuple(f"{name}-v5" for name in (*MUJOCO, *NEVER_TUNED_ON))
+
+
+def run(env, seed, seconds):
+    with tempfile.TemporaryDirectory() as folder:
+        lines_of([*SUPPLE, "train", env, "--steps", 10**8, "--seed", seed, "--run-dir", folder], seconds)
+        last, best = (lines_of([*SUPPLE, "eval", folder, "--json", *flag], LONGEST)[0][1] for flag in ([], ["--best"]))
+    return {"steps": last["step"], "last": round(last["mean_return"], 1), "best": round(best["mean_return"], 1)}
+
+
+def main(envs: tuple[str, ...] = TASKS, /, seeds: tuple[int, ...] = (1, 2, 3), seconds: int = 120, out: Path = RESULTS):
+    for env in envs:
+        run_sprint(env, -1e9, 0)
+        for seed in seeds:
+            result = run(env, seed, seconds)
+            print(env, seed, result, flush=True)
+            store(out, f"{env} after {seconds} s", seed, result)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
