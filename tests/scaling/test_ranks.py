@@ -47,22 +47,28 @@ def test_ranks_save_resume_stop_and_refuse_together(tmp_path):
     assert shown.reward[shown.is_transition].tolist() == [0, 1, 0, 2, 0, 3]
 
 
+def ranks_with_a_fault(folder, fault):
+    """Without torchrun, which may end rank 0 before it has said anything."""
+    (folder / "fault").write_text(str(int(fault)))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}.items():
+            patch.setenv(name, str(value))
+        return [
+            patch.setenv("RANK", rank) or python("-m", "tests.support.ranks", folder, "losing_a_rank") for rank in "01"
+        ]
+
+
 def test_a_killed_rank_ends_the_job_which_then_resumes_exactly(tmp_path):
-    (tmp_path / "fault").write_text(str(int(signal.SIGKILL)))
-    assert "Rank 0 has lost another rank" in torchrun("tests.support.ranks", tmp_path, "losing_a_rank", status=1)
+    survivor, killed = ranks_with_a_fault(tmp_path, signal.SIGKILL)
+    finish(killed, -signal.SIGKILL)
+    assert "Rank 0 has lost another rank" in finish(survivor, 1)
     (tmp_path / "fault").unlink()
     torchrun("tests.support.ranks", tmp_path, "losing_a_rank")
 
 
 @pytest.mark.slow
-def test_a_hung_rank_ends_the_job_by_the_timeout(tmp_path, monkeypatch):
-    (tmp_path / "fault").write_text(str(int(signal.SIGSTOP)))
-    for name, value in {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}.items():
-        monkeypatch.setenv(name, str(value))
-    ranks = [
-        monkeypatch.setenv("RANK", rank) or python("-m", "tests.support.ranks", tmp_path, "losing_a_rank")
-        for rank in "01"
-    ]
+def test_a_hung_rank_ends_the_job_by_the_timeout(tmp_path):
+    ranks = ranks_with_a_fault(tmp_path, signal.SIGSTOP)
     try:
         assert "died or was silent for 5 s" in finish(ranks[0], 1)
         assert psutil.Process(ranks[1].pid).status() == psutil.STATUS_STOPPED
