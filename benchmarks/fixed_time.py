@@ -4,12 +4,13 @@ Run it on an idle machine. `supple train ENV` is ended after `seconds` of the wh
 and its last policy is scored on 10 fresh episodes. A steady recipe's last policy is about as good as its best.
 """
 
+import json
 import tempfile
 from pathlib import Path
 
 import tyro
 
-from benchmarks.learning import MUJOCO, store
+from benchmarks.learning import MUJOCO, processor, store
 from benchmarks.time_to_return import LONGEST, SUPPLE, lines_of, run_sprint
 
 RESULTS = Path(__file__).parent / "results" / "fixed_time.json"
@@ -24,13 +25,22 @@ def run(env, seed, seconds):
     return {"steps": last["step"], "last": round(last["mean_return"], 1), "best": round(best["mean_return"], 1)}
 
 
-def main(envs: tuple[str, ...] = TASKS, /, seeds: tuple[int, ...] = (1, 2, 3), seconds: int = 120, out: Path = RESULTS):
-    for env in envs:
+def print_table(results):
+    print("| Task | Thousands of steps | Last policy | Best policy |\n|---|---|---|---|")
+    for name, runs in results.items():
+        rows = [(round(run["steps"] / 1000), run["last"], run["best"]) for run in runs.values()]
+        columns = ([f"{x:,.0f}" if abs(x) >= 50 else f"{x:g}" for x in column] for column in zip(*rows, strict=True))
+        print(f"| {name} | {' | '.join(map(' / '.join, columns))} |")
+
+
+def main(envs: tuple[str, ...] = TASKS, /, seeds: tuple[int, ...] = (1, 2, 3), seconds: int = 120, table: bool = False):
+    for env in () if table else envs:
         run_sprint(env, -1e9, 0)
         for seed in seeds:
             result = run(env, seed, seconds)
             print(env, seed, result, flush=True)
-            store(out, f"{env} after {seconds} s", seed, result)
+            store(RESULTS, f"{env} after {seconds} s", seed, result | {"processor": processor()})
+    print_table(json.loads(RESULTS.read_text()))
 
 
 if __name__ == "__main__":

@@ -6,12 +6,14 @@ is then scored on fresh episodes. Each result is stored as it comes. `--table` p
 
 import fnmatch
 import json
+import platform
 import time
 from functools import partial
 from pathlib import Path
 
 import filelock
 import gymnasium
+import torch
 import tyro
 
 import supple
@@ -134,6 +136,10 @@ def run_case(settings, seed):
         "fresh_return": round(fresh.mean_return, 2),
         "success_rate": fresh.success_rate,
     }
+
+
+def processor():
+    return torch.cpu.get_capabilities().get("cpu_name", platform.machine())
 
 
 def store(path, name, seed, result):

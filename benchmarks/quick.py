@@ -5,7 +5,6 @@ With `--sbx` and `--rltools`, those take their turns too, each in a process and 
 """
 
 import json
-import platform
 import statistics
 import subprocess
 import time
@@ -16,6 +15,7 @@ import tyro
 from stable_baselines3 import SAC
 
 import supple
+from benchmarks.learning import processor
 from benchmarks.peers import RLTOOLS, SBX, python_with
 
 ENV, WARM_UP = "HalfCheetah-v5", 300
@@ -74,7 +74,7 @@ def main(turns: int = 5, steps: int = 400, sbx: bool = False, rltools: bool = Fa
     shares = [updates_a_second(ours) * UPDATE_FLOP / matrix_rate() for _ in range(turns)]
     result |= {
         "update_share_of_matrix_rate": round(statistics.median(shares), 2),
-        "machine": f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())}, {threads} threads",
+        "machine": f"{processor()}, {threads} threads",
     }
     print(json.dumps(result, indent=1))
     if store:

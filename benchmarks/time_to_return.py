@@ -18,7 +18,7 @@ from pathlib import Path
 
 import tyro
 
-from benchmarks.learning import store
+from benchmarks.learning import processor, store
 from benchmarks.peers import SBX, python_with
 
 RESULTS = Path(__file__).parent / "results" / "time_to_return.json"
@@ -99,18 +99,20 @@ def print_table(results):
         fresh = "" if run["fresh_return"] is None else f" ({run['fresh_return']:,})"
         return f"{'' if run['reached'] else 'over '}{run['seconds']:.0f}{fresh}"
 
-    print("| Task | Target | `sprint` | SBX, tuned | Stable-Baselines3, estimated |\n|---|---|---|---|---|")
-    medians = []
+    print("| Task | Target | `sprint` | SBX, tuned | Times sooner than SBX | than Stable-Baselines3, estimated |")
+    print("|---|---|---|---|---|---|")
+    leads = []
     for env, pairs in ((env, list(results[env].values())) for env in TASKS if env in results):
-        cells = (" / ".join(cell(pair[name]) for pair in pairs) for name in ("sprint", "sbx"))
-        medians.append(
-            [statistics.median(pair[name]["seconds"] for pair in pairs) for name in ("sprint", "sbx", "sb3")]
+        cells = " | ".join(" / ".join(cell(pair[name]) for pair in pairs) for name in ("sprint", "sbx"))
+        # Only times within a pair are compared, because a machine's speed drifts between pairs.
+        sbx, sb3 = (
+            statistics.median(pair[peer]["seconds"] / pair["sprint"]["seconds"] for pair in pairs)
+            for peer in ("sbx", "sb3")
         )
-        print(f"| {env} | {TASKS[env][0]:,} | {' | '.join(cells)} | {medians[-1][2]:,.0f} |")
-    ours, sbx, sb3 = map(statistics.geometric_mean, zip(*medians, strict=True))
-    print(
-        f"| geometric mean of the medians | | {ours:.0f} | {sbx / ours:.1f} times that | {sb3 / ours:.0f} times that |"
-    )
+        leads.append((sbx, sb3))
+        print(f"| {env} | {TASKS[env][0]:,} | {cells} | {sbx:.1f} | {sb3:.0f} |")
+    sbx, sb3 = map(statistics.geometric_mean, zip(*leads, strict=True))
+    print(f"| geometric mean | | | | **{sbx:.1f}** | **{sb3:.0f}** |")
 
 
 def plot(results):
@@ -140,7 +142,7 @@ def main(envs: tuple[str, ...] = tuple(TASKS), /, seeds: tuple[int, ...] = (1, 2
             ours = run_sprint(env, target, seed)
             pair = {"sprint": ours, "sbx": run_sbx(env, target, seed, 3 * ours["seconds"])}
             pair["sb3"] = {"seconds": round(published_steps * stable_baselines3_seconds_a_step(env))}
-            store(RESULTS, env, seed, pair)
+            store(RESULTS, env, seed, pair | {"processor": processor()})
     results = json.loads(RESULTS.read_text())
     print_table(results)
     plot(results)
