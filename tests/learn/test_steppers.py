@@ -47,6 +47,16 @@ def test_steps_equal_pytorchs_optimisers(settings, reference, scale_loss):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-6)
 
 
+def test_the_moments_of_a_dead_unit_reach_zero_and_are_never_subnormal():
+    named = {"weight": torch.ones(2, requires_grad=True)}
+    stepper = make_stepper(named, Network(betas=(0.6, 0.7)), {}, False)
+    for step in range(300):
+        stepper(named["weight"] @ torch.tensor([1.0, float(step == 0)]), named, torch.tensor(0.01))
+        moments = torch.stack([stepper.exp_avg, stepper.exp_avg_sq])
+        assert (moments[moments != 0] >= torch.finfo().tiny).all()
+    torch.testing.assert_close(moments, torch.tensor([[1.0, 0.0], [1.0, 0.0]]), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("optimizer", ["AdamW", "SGD"])
 def test_a_finite_loss_with_a_bad_gradient_is_skipped_and_halves_the_loss_scale(optimizer):
     net, _ = problem()

@@ -13,6 +13,8 @@ from supple.ranks import ALONE
 
 Weights = Mapping[str, Tensor]
 LOSS_SCALE, LOSS_SCALE_GROWS_AFTER = 2.0**16, 2000  # as in `torch.amp.GradScaler`
+# A dead unit's moments decay into subnormal floats and stay there, and Intel's processors are slow on those.
+NEGLIGIBLE_MOMENT = 1e-35
 
 
 class Stepper(nn.Module):
@@ -119,6 +121,8 @@ class AdamStepper(Stepper):
         # In place, because eagerly each temporary of this size costs more than the arithmetic.
         self.exp_avg.mul_(1 - rate1).addcmul_(gradient, rate1)
         self.exp_avg_sq.mul_(1 - rate2).addcmul_(gradient.square_(), rate2)
+        for moment in (self.exp_avg, self.exp_avg_sq):
+            moment.copy_(moment.hardshrink(NEGLIGIBLE_MOMENT))
         first, second = self.corrections
         direction = (self.exp_avg * first).div_(self.exp_avg_sq.sqrt().mul_(second).add_(self.settings.eps))
         self.corrections.copy_(self._next_corrections())
