@@ -101,7 +101,7 @@ class Config(Section):
     device: str = "auto"
     """The learner's device: `auto`, `cpu`, `cuda`, `cuda:1` and so on."""
     threads: Few | Literal["auto"] = "auto"
-    """CPU threads for the update."""
+    """CPU threads for the update. Set 1 when other work shares the cores: threads that wait for each other crawl."""
     compile: bool | Literal["auto"] = "auto"
     """Compile the update. `auto` does so once a run is long enough to gain by it."""
     precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
