@@ -41,9 +41,17 @@ def other_process(python, module):
 
 
 def matrix_rate():
-    """Float32 FLOP a second on a large product, the most that this machine gives."""
+    """Float32 FLOP a second on a large product, by the faster of PyTorch's two libraries. On AMD that is not MKL."""
     a = torch.randn(1024, 1024)
-    return max(steps_a_second(lambda count: [a @ a for _ in range(count)], 5) for _ in range(5)) * 2 * 1024**3
+    blocked = a.to_mkldnn()
+
+    def by_mkl(count):
+        return [a @ a for _ in range(count)]
+
+    def by_onednn(count):
+        return [torch.nn.functional.linear(blocked, blocked) for _ in range(count)]
+
+    return max(steps_a_second(multiply, 5) for multiply in (by_mkl, by_onednn) * 5) * 2 * 1024**3
 
 
 def updates_a_second(agent, count=200):

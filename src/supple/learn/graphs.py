@@ -114,12 +114,15 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
 def _compile(graph: torch.fx.GraphModule, examples: list[Tensor], package: Path) -> None:
     from torch._inductor import aoti_compile_and_package
 
+    from supple.learn import products
+
     with tempfile.TemporaryDirectory() as folder, torch.no_grad(), torch.random.fork_rng(()), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own, about PyTorch's own calls
-        program = torch.export.export(graph, tuple(examples))
-        built = aoti_compile_and_package(
-            program, package_path=str(Path(folder) / package.name), inductor_configs=dict(_INDUCTOR_OPTIONS)
-        )
+        with products.put_into(graph, Path(folder)) as linking:
+            program = torch.export.export(graph, tuple(examples))
+            built = aoti_compile_and_package(
+                program, package_path=str(Path(folder) / package.name), inductor_configs=_INDUCTOR_OPTIONS | linking
+            )
         storage.write_atomically(package, Path(built).read_bytes())
 
 
@@ -166,7 +169,7 @@ def cache_folder() -> Path:
 def _toolchain() -> str:
     """What a library's machine code depends on: the code that is traced, PyTorch, and the processor."""
     digest, package = hashlib.sha256(), Path(__file__).parent.parent
-    for pattern in ("learn/*.py", "nets/*.py", "maths/*.py", "spaces/*.py", "data.py"):
+    for pattern in ("learn/*.py", "learn/*.cpp", "nets/*.py", "maths/*.py", "spaces/*.py", "data.py"):
         for source in sorted(package.glob(pattern)):
             digest.update(source.read_bytes())
     processor = torch.cpu.get_capabilities()
