@@ -13,6 +13,7 @@ from supple.learn.graphs import Graph
 from supple.learn.update import Noise
 from tests.support.agents import trainer_of
 from tests.support.foreign import first_gradients, largest_difference, target_value, update_with
+from tests.support.graphs import build_with
 
 REFERENCE = Path(__file__).resolve().parents[3] / "shared" / "reference"
 TOLERANCE, ALPHA_TOLERANCE = 2e-5, 1e-7
@@ -56,17 +57,12 @@ def test_actions_and_values(library, tmp_path):
     )
 
 
-def build_without_inductor(graph, inputs, tensors):
-    compiled = torch.compile(graph.trace(*inputs), fullgraph=True, dynamic=False, backend="eager")
-    return lambda tensors: compiled(*graph.state, *tensors)
-
-
 @pytest.mark.parametrize("path", ["eager", "traced", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_four_updates(path, monkeypatch):
     agent, numbers = reference("unilab", compile=path == "compiled", batch_size=32)
     updater = trainer_of(agent).updater
     if path == "traced":
-        monkeypatch.setattr(Graph, "_build", build_without_inductor)
+        monkeypatch.setattr(Graph, "_ahead_of_time", build_with("eager"))
         updater.compile_from = 0
 
     results, expected = [], [under(numbers, f"update{index}/") for index in range(4)]

@@ -12,7 +12,7 @@ namespace {
 constexpr int LANES = 16;
 constexpr int ROWS = 8, VECTORS = 2, COLUMNS = VECTORS * LANES;  // a tile of the result, which stays in registers
 constexpr int DEPTH = 256;                                       // so that a panel stays in the first-level cache
-constexpr int64_t WORTH_THREADS = 200'000;                       // multiplications
+constexpr int64_t WORTH_THREADS = 200'000;
 
 struct Matrix {
   float* data;
@@ -44,7 +44,8 @@ void pack(Matrix b, int depth, int columns, Panel& panel) {
   for (int v = 0; v * LANES < columns; v++) {
     const int width = std::min(columns - v * LANES, LANES);
     if (b.across == 1) {
-      for (int k = 0; k < depth; k++) panel[k][v] = _mm512_maskz_loadu_ps(first_lanes(width), b.from(k, v * LANES).data);
+      for (int k = 0; k < depth; k++)
+        panel[k][v] = _mm512_maskz_loadu_ps(first_lanes(width), b.from(k, v * LANES).data);
     } else if (b.down == 1) {
       for (int k = 0; k < depth; k += LANES) {
         __m512 block[LANES];
@@ -121,9 +122,10 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   if (aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
     return AOTI_TORCH_FAILURE;
   const Stack out(*result);
+  const int64_t multiplications = members * rows * inner * std::max<int64_t>(columns, LANES);
 
   // A thread takes a run of rows, as in Inductor's loops before and after, so that they stay in its core's cache.
-#pragma omp parallel num_threads(threads) if (members * rows * inner * std::max<int64_t>(columns, LANES) > WORTH_THREADS)
+#pragma omp parallel num_threads(threads) if (multiplications > WORTH_THREADS)
   {
     const int64_t tiles = (members * rows + ROWS - 1) / ROWS, thread = omp_get_thread_num();
     const int64_t end = std::min(tiles * (thread + 1) / omp_get_num_threads() * ROWS, members * rows);
