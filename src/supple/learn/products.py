@@ -1,7 +1,7 @@
 """Gives a compiled update on the CPU the matrix products of `products.cpp`, where those beat PyTorch's.
 
 PyTorch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. Its other library, oneDNN, uses it, but
-offers no float32 product over an ensemble's members, and its cost for a call cancels the gain at `sprint`'s sizes.
+offers no float32 product over an ensemble's members, and gains little at `sprint`'s sizes.
 The choice goes by the processor and never by a timing, so that a seed gives the same run each time.
 """
 
@@ -48,8 +48,10 @@ def put_into(graph: torch.fx.GraphModule, folder: Path) -> Iterator[dict[str, An
             "aot_inductor.custom_op_libs": [":products.o"],
         }
     finally:
-        del os.environ["LIBRARY_PATH"]
-        os.environ.update({} if before is None else {"LIBRARY_PATH": before})
+        if before is None:
+            del os.environ["LIBRARY_PATH"]
+        else:
+            os.environ["LIBRARY_PATH"] = before
 
 
 def _is_served(operand: torch.fx.Node) -> bool:
