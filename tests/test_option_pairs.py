@@ -9,9 +9,9 @@ import pytest
 from gymnasium import spaces
 
 import supple
+from supple.config.refusals import REFUSALS, Facts
+from supple.config.tree import as_tree, merge
 from supple.recipes import RECIPES, Task
-from supple.settings.refusals import REFUSALS, Facts
-from supple.settings.tree import as_tree, merge
 from tests.support.agents import TINY, same_weights
 from tests.support.envs import Sampled
 from tests.train.test_user_code import Network

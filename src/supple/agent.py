@@ -11,18 +11,18 @@ import torch
 
 from supple import storage
 from supple.config import Config
+from supple.config.tree import Tree, merge
+from supple.config.yaml_file import dump_settings
 from supple.data import Obs, Step, copy_as_tensor, derive_seed, to_device
+from supple.distributed import Ranks
 from supple.errors import FileError, SettingError, SpaceError, SuppleError
-from supple.learn.learner import Learner
+from supple.learn.networks import Learner
 from supple.machine import using_threads
 from supple.policy import Policy, read_flags
-from supple.ranks import Ranks
 from supple.runs.checkpoints import Checkpoints
 from supple.runs.folder import RunFolder, checkpoints_at, is_of_a_run, locked
 from supple.runs.metrics import MetricFiles
 from supple.runs.names import CONFIG
-from supple.settings.tree import Tree, merge
-from supple.settings.yaml_file import dump_settings
 from supple.spaces import Groups, Spaces
 from supple.train import demonstrations, own_loop, snapshots
 from supple.train.asking import asked_settings

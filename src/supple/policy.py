@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from supple import export, storage
+from supple import storage
 from supple.config import Config
+from supple.config.tree import from_stored, to_stored
 from supple.data import Obs, Random, copy_as_tensor, to_device, where_rows
 from supple.errors import FileError, SettingError, SpaceError
+from supple.export import onnx
 from supple.machine import find_device
 from supple.nets.actors import Actor
 from supple.nets.budget import no_larger_than
-from supple.settings.tree import from_stored, to_stored
 from supple.spaces import ActionMap, Spaces
 from supple.tape import ModuleTape
 
@@ -129,7 +130,7 @@ class Policy(nn.Module):
         properties = _as_properties(metadata) | {"supple": json.dumps(about)}
         # Tracing swaps a module's weights, and an agent may be learning with these.
         twin = Policy(copy.deepcopy(self.actor).cpu(), self.spaces, self.config)
-        model, gap = export.checked_model(twin, twin.advance, twin.actor.encoder, twin.actions, properties)
+        model, gap = onnx.checked_model(twin, twin.advance, twin.actor.encoder, twin.actions, properties)
         storage.write_atomically(Path(path), model)
         return gap
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import supple
 from supple import machine
 from supple.data import Random, leaves
-from supple.learn.learner import Learner
+from supple.learn.networks import Learner
 from tests.support import simulators as sim
 from tests.support.agents import tiny, trainer_of
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import supple
-from supple.settings.tree import merge
+from supple.config.tree import merge
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import Sampled
 

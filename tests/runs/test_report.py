@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from supple.errors import FileError, SettingError
+from supple.report.bands import band, mean_and_margin, student_quantile
+from supple.report.content import as_csv, compare
+from supple.report.findings import findings
+from supple.report.reading import read_runs
 from supple.runs.names import EVALUATION_RETURN as RETURN
 from supple.runs.names import STEP
-from supple.runs.report.bands import band, mean_and_margin, student_quantile
-from supple.runs.report.content import as_csv, compare
-from supple.runs.report.findings import findings
-from supple.runs.report.reading import read_runs
 from tests.support.logs import write_run
 
 

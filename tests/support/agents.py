@@ -3,7 +3,7 @@
 import torch
 
 import supple
-from supple.settings.tree import merge
+from supple.config.tree import merge
 
 TINY = {
     "batch_size": 16,

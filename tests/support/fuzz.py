@@ -18,8 +18,8 @@ from pathlib import Path
 
 import supple
 from supple import policy, storage
+from supple.config.yaml_file import read_settings
 from supple.runs import checkpoints
-from supple.settings.yaml_file import read_settings
 from tests.support.agents import same_weights, tiny
 from tests.support.durability import newest_manifest
 

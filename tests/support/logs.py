@@ -3,8 +3,8 @@
 import csv
 
 from supple import Config
+from supple.config.yaml_file import dump_settings
 from supple.runs.names import CONFIG, CSV, SECONDS, STEP, as_cell
-from supple.settings.yaml_file import dump_settings
 
 
 def write_run(folder, metrics, **settings):

@@ -15,8 +15,8 @@ import torch
 import supple
 from supple import storage
 from supple.data import Step, map_tensors
+from supple.distributed import Ranks
 from supple.errors import FileError, SettingError
-from supple.ranks import Ranks
 from supple.train.trainer import Trainer
 from supple.train.workers import opening
 from tests.support.agents import same_weights, tiny, trainer_of, weights

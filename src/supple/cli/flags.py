@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import tyro
 
 from supple.config import Config, setting_fields, takes_list
+from supple.config.tree import Tree, merge
+from supple.config.yaml_file import parse
 from supple.errors import SettingError
-from supple.settings.tree import Tree, merge
-from supple.settings.yaml_file import parse
 
 Options = TypeVar("Options")
 _TEXT = ("label", "init_from", "device", "env", "recipe")  # taken as typed, not as YAML

@@ -36,19 +36,19 @@ def run(arguments: list[str]) -> None:
     if options.csv and options.csv.name == CSV and options.csv.with_name(CONFIG).exists():
         raise SettingError(f"{options.csv} is a run's own log. Choose another name for --csv.")
 
-    from supple.runs.report.content import as_csv, compare
-    from supple.runs.report.reading import read_runs
+    from supple.report.content import as_csv, compare
+    from supple.report.reading import read_runs
 
     comparisons = compare(read_runs(options.runs), options.group_by)
     if out:
         for package in ("matplotlib", "jinja2"):
             import_extra(package, "report")
         if out.suffix.lower() == ".pdf":
-            from supple.runs.report.pdf import as_pdf
+            from supple.report.pdf import as_pdf
 
             _write(out, as_pdf(comparisons))
         else:
-            from supple.runs.report.page import as_html
+            from supple.report.page import as_html
 
             _write(out, as_html(comparisons))
     if options.csv:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from supple.config.tree import from_stored, override
 from supple.envs.adapter import Adapter
 from supple.envs.sources import POOL
 from supple.errors import EnvError
 from supple.policy import Policy, load_policy
-from supple.settings.tree import from_stored, override
 from supple.train.setup import open_for_evaluation
 
 

@@ -11,10 +11,10 @@ import tyro
 from supple.cli.flags import parse_with_settings
 from supple.cli.summary import learn_and_report
 from supple.config import Config
+from supple.config.tree import merge
+from supple.config.yaml_file import read_settings
 from supple.errors import SettingError
 from supple.recipes import DEFAULT
-from supple.settings.tree import merge
-from supple.settings.yaml_file import read_settings
 
 STEPS = 1_000_000
 
@@ -46,7 +46,7 @@ def run(arguments: list[str]) -> None:
     env = options.env or settings.env
 
     from supple.agent import Agent
-    from supple.ranks import Ranks
+    from supple.distributed import Ranks
     from supple.runs.folder import checkpoints_at
 
     run_dir = options.run_dir or Ranks.join().on_first(lambda: _new_folder(str(env)))

@@ -9,12 +9,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from supple.config.tree import Tree, merge
 from supple.errors import FileError
 from supple.importers import layouts
 from supple.importers.files import SUPPORTED
 from supple.importers.layouts import Layout
 from supple.importers.source import Moments, Net, Source, Statistics, Tensors
-from supple.settings.tree import Tree, merge
 
 
 class Dialect(NamedTuple):

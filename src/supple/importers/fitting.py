@@ -7,10 +7,10 @@ import gymnasium
 import numpy as np
 
 from supple.config import Config
+from supple.config.tree import Tree, merge
 from supple.errors import EnvError, SpaceError, warn
 from supple.importers.source import Net, Source
 from supple.nets.inputs import flat_size
-from supple.settings.tree import Tree, merge
 from supple.spaces import Groups, Spaces
 from supple.spaces.groups import PRIVILEGED
 

@@ -10,6 +10,7 @@ import torch
 
 from supple.agent import Agent
 from supple.config import Config
+from supple.config.tree import Tree, merge
 from supple.data import leaves
 from supple.errors import FileError, SettingError, warn
 from supple.importers.fast_sac import read_fast_sac
@@ -17,12 +18,11 @@ from supple.importers.files import SUPPORTED, interpreting, load_tensors, read_a
 from supple.importers.fitting import fitted_settings, own_spaces
 from supple.importers.source import Net, Source, Statistics, Tensors
 from supple.importers.stable_baselines3 import read_stable_baselines3
-from supple.learn.learner import Learner
-from supple.learn.steppers import AdamStepper
+from supple.learn.networks import Learner
+from supple.learn.optim import AdamStepper
 from supple.nets.inputs import Inputs, flat_size
 from supple.policy import load_weights
 from supple.runs.folder import RunFolder
-from supple.settings.tree import Tree, merge
 from supple.train.callbacks import Callback, Callbacks
 
 

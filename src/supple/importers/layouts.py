@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from supple.config.tree import Tree
 from supple.errors import FileError
 from supple.importers.files import SUPPORTED
 from supple.importers.source import Moments, Tensors
-from supple.settings.tree import Tree
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import gymnasium
 from torch import Tensor
 
-from supple.settings.tree import Tree
+from supple.config.tree import Tree
 
 Tensors = dict[str, Tensor]
 Moments = dict[str, Tensors]

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from supple.config.tree import Tree, merge
 from supple.errors import FileError
 from supple.importers import layouts
 from supple.importers.files import SUPPORTED, load_tensors
 from supple.importers.layouts import Layout
 from supple.importers.source import Net, Source
-from supple.settings.tree import Tree, merge
 
 _ACTIVATIONS = {name: name.lower() for name in ("ReLU", "SiLU", "ELU", "Tanh", "GELU", "Mish")} | {
     "LeakyReLU": "leaky_relu"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from supple.data import Batch
-from supple.learn.learner import Learner
+from supple.learn.networks import Learner
 
 Terms = dict[str, Tensor]
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from supple.config import Config, Network
+from supple.config.tree import to_stored
 from supple.data import Batch, Random, derive_seed, to_device
+from supple.distributed import ALONE, Ranks
 from supple.errors import DivergenceError, FileError, warn
 from supple.learn.graphs import Graph
-from supple.learn.learner import Learner
 from supple.learn.native import Call
-from supple.learn.steppers import is_traceable
+from supple.learn.networks import Learner
+from supple.learn.optim import is_traceable
 from supple.learn.update import Noise, Rates, Terms, update
 from supple.nets.normalizers import Normalizer
-from supple.ranks import ALONE, Ranks
-from supple.settings.tree import to_stored
 from supple.spaces import Groups, Spaces
 
 MOST_SKIPS_IN_A_ROW = 100
@@ -86,6 +86,13 @@ class Updater:
             terms = self._run_eagerly(inputs, *due)
         self.count += 1
         return terms
+
+    def start(self, batch: Batch, step: int) -> None:
+        """An update that may go on after this returns. Nothing may read or change the learner before `wait`."""
+        self(batch, step)
+
+    def wait(self) -> None:
+        """Returns once the updates that were started are done."""
 
     def prepare(self, batch: Batch, step: int) -> Call:
         """An update that `is_warm`, for another thread to make. It goes by the normalisers as they are now."""

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from supple import storage
 from supple.data import Chunk
+from supple.distributed import ALONE, Ranks
 from supple.errors import FileError, warn
-from supple.ranks import ALONE, Ranks
 
 KIND = "supple checkpoint"
 MAX_MANIFEST_BYTES = 64 * 2**20

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from supple.config import Config
+from supple.config.tree import Tree, as_tree, merge
+from supple.config.yaml_file import read_settings
 from supple.envs.sources import is_shipped_id
 from supple.errors import SettingError
-from supple.settings.tree import Tree, as_tree, merge
-from supple.settings.yaml_file import read_settings
 from supple.user_code import import_path
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from supple.config import Config
 from supple.data import Batch, Obs
 from supple.errors import CodeError
-from supple.learn.learner import Learner
+from supple.learn.networks import Learner
 from supple.policy import Policy
 from supple.train.episodes import Episode
 from supple.train.evaluation import Evaluation

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from supple.config.tree import to_stored
 from supple.errors import SettingError
-from supple.settings.tree import to_stored
 from supple.train.trainer import Trainer
 from supple.train.workers import worker
 

@@ -9,16 +9,16 @@ import torch
 
 from supple import __version__, storage
 from supple.config import Config
+from supple.config.refusals import Facts, refuse_conflicts
+from supple.config.tree import Tree, from_stored, merge, override
+from supple.distributed import Ranks
 from supple.envs.adapter import Adapter
 from supple.envs.sources import POOL, is_instance, is_shipped_id, open_env
 from supple.errors import EnvError, FileError, SettingError, warn
 from supple.learn.updater import why_eager
 from supple.machine import Machine, resolve_machine, reuse_machine
-from supple.ranks import Ranks
 from supple.recipes import DEFAULT, Task, find_recipe
 from supple.runs.checkpoints import Checkpoint
-from supple.settings.refusals import Facts, refuse_conflicts
-from supple.settings.tree import Tree, from_stored, merge, override
 from supple.spaces import ActionMap, Groups, Spaces
 from supple.train.fit import check_same_meaning, check_same_spaces
 from supple.train.workers.opening import open_pool

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from supple import __version__, storage
 from supple.config import Config
+from supple.config.tree import to_stored
 from supple.errors import FileError, SettingError
-from supple.learn.learner import Learner
+from supple.learn.networks import Learner
 from supple.nets.budget import no_larger_than
 from supple.policy import KIND, load_weights, policy_file
 from supple.replay.demonstrations import FIRST_SLOT
 from supple.runs.checkpoints import Checkpoint, Checkpoints
 from supple.runs.folder import checkpoints_at
-from supple.settings.tree import to_stored
 from supple.spaces import Spaces
 from supple.train.fit import check_same_order
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from supple.config import Config
 from supple.data import Batch, Obs, Step, Transition, map_tensors, to_device
+from supple.distributed import ALONE, Ranks
 from supple.learn.graphs import Graph
-from supple.learn.learner import Learner
+from supple.learn.networks import Learner
 from supple.learn.updater import Updater
 from supple.machine import Machine, find_device
 from supple.policy import Policy
-from supple.ranks import ALONE, Ranks
 from supple.replay.ring import Ring
 from supple.replay.sampler import Sampler
 from supple.replay.symmetry import Symmetry

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
-from supple.runs.report.content import AXES, Chart
+from supple.report.content import AXES, Chart
 
 MOST_POINTS = 200  # of a line
 LOGARITHMIC = ("train/critic_loss", "train/ent_coef")

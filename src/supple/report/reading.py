@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from supple.config import Config
+from supple.config.tree import to_stored
+from supple.config.yaml_file import read_settings
 from supple.errors import FileError
 from supple.runs.names import CONFIG, CSV, STEP, as_cell
-from supple.settings.tree import to_stored
-from supple.settings.yaml_file import read_settings
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from supple.config import Config, Network
 from supple.data import Batch, Obs, derive_seed
-from supple.learn import rules
-from supple.learn.steppers import Stepper, Weights, make_stepper
-from supple.learn.tally import Tally
+from supple.learn import target_rules
+from supple.learn.metrics import Tally
+from supple.learn.optim import Stepper, Weights, make_stepper
 from supple.learn.temperature import Temperature
 from supple.nets.actors import Actor
 from supple.nets.critics import Critics
@@ -47,8 +47,8 @@ class Learner(nn.Module):
         self.average_actor = _follower(self.actor) if config.actor.average else None
         self.temperature = Temperature(config.temperature, self.actions)
         self.reward_scale = RewardScale(config)
-        self.target_rule = rules.target_rule(config.critic)
-        self.actor_reduction = rules.ACTOR_REDUCTIONS[config.actor.reduction]
+        self.target_rule = target_rules.target_rule(config.critic)
+        self.actor_reduction = target_rules.ACTOR_REDUCTIONS[config.actor.reduction]
         self.to(device)
 
         has_recurrence = any(isinstance(module, nn.RNNBase) for module in self.modules())

@@ -13,8 +13,8 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from supple.config import Config, setting_fields
+from supple.config.tree import Tree, as_tree, merge, to_stored
 from supple.errors import FileError, SettingError
-from supple.settings.tree import Tree, as_tree, merge, to_stored
 
 FORMAT = 1
 MAX_BYTES = 256 * 1024

@@ -9,8 +9,8 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from supple.runs.report.content import AXES, HOW_TO_READ, Chart, Comparison
-from supple.runs.report.drawing import draw, styled
+from supple.report.content import AXES, HOW_TO_READ, Chart, Comparison
+from supple.report.drawing import draw, styled
 
 
 def as_html(comparisons: Sequence[Comparison]) -> bytes:

@@ -9,8 +9,8 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from supple.runs.report.content import HOW_TO_READ, Chart, Comparison, Table
-from supple.runs.report.drawing import draw, printable, styled
+from supple.report.content import HOW_TO_READ, Chart, Comparison, Table
+from supple.report.drawing import draw, printable, styled
 
 # In inches, on A4.
 WIDTH, HEIGHT, MARGIN = 8.27, 11.69, 0.6

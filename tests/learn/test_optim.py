@@ -5,8 +5,8 @@ import torch
 
 import supple
 from supple.config import Network
-from supple.learn import rules
-from supple.learn.steppers import AdamStepper, make_stepper
+from supple.learn import target_rules
+from supple.learn.optim import AdamStepper, make_stepper
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import Constant, Sampled
 
@@ -108,8 +108,8 @@ def test_under_autocast_the_networks_are_cast_and_gamma_does_not_round(precision
 def test_target_rules_on_worked_numbers():
     atoms = torch.tensor([[0.0, 8], [1, 3], [5, 7]]).view(1, 3, 1, 1, 2)
     means = atoms.mean(-1)
-    assert rules.lowest(atoms, means, None).flatten().tolist() == [1, 3]
-    assert rules.lowest(atoms[..., :1], atoms[..., 0], None).flatten().tolist() == [0]
-    assert rules.lowest_of_subset(atoms, means, torch.tensor([0.5, 0.9, 0.1]), 2).flatten().tolist() == [0, 8]
-    assert rules.mean(atoms, means, None).flatten().tolist() == [2, 6]
-    assert rules.truncated(atoms, means, None, 1).flatten().tolist() == [0, 1, 3]
+    assert target_rules.lowest(atoms, means, None).flatten().tolist() == [1, 3]
+    assert target_rules.lowest(atoms[..., :1], atoms[..., 0], None).flatten().tolist() == [0]
+    assert target_rules.lowest_of_subset(atoms, means, torch.tensor([0.5, 0.9, 0.1]), 2).flatten().tolist() == [0, 8]
+    assert target_rules.mean(atoms, means, None).flatten().tolist() == [2, 6]
+    assert target_rules.truncated(atoms, means, None, 1).flatten().tolist() == [0, 1, 3]

@@ -5,11 +5,10 @@ import math
 import pytest
 
 import supple
-from supple.config import Config
+from supple.config import Config, yaml_file
+from supple.config.tree import to_stored
+from supple.config.yaml_file import dump_settings, read_settings
 from supple.errors import FileError, SettingError
-from supple.settings import yaml_file
-from supple.settings.tree import to_stored
-from supple.settings.yaml_file import dump_settings, read_settings
 from tests.support.agents import same_weights, tiny
 
 CLEAN = "label: café\nsteps: 1000000\nnormalize_observations: true\nactor:\n  lr: 0.0003\n  hidden: [64, 64]\n"

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from supple.report.grouping import rounded
+from supple.report.reading import Run
 from supple.runs.names import EDGE_MASS_WARNING, EVALUATION_RETURN, STEP, TRAINING_RETURN
-from supple.runs.report.grouping import rounded
-from supple.runs.report.reading import Run
 
 SATURATION_WARNING = 0.5
 SETTLED_AFTER = 100  # updates; a fresh critic spreads its mass evenly

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from supple.config import Network
+from supple.distributed import ALONE
 from supple.errors import SettingError, suggest
-from supple.ranks import ALONE
 
 Weights = Mapping[str, Tensor]
 LOSS_SCALE, LOSS_SCALE_GROWS_AFTER = 2.0**16, 2000  # as in `torch.amp.GradScaler`

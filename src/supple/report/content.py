@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from supple.report.bands import CONFIDENCE, Band, Series, band, mean_and_margin
+from supple.report.findings import findings
+from supple.report.grouping import Group, checked_keys, differing, group_runs, rounded, shown, split
+from supple.report.reading import Run
 from supple.runs.names import EVALUATION_RETURN, SECONDS, STEP, TRAINING_RETURN, as_cell
-from supple.runs.report.bands import CONFIDENCE, Band, Series, band, mean_and_margin
-from supple.runs.report.findings import findings
-from supple.runs.report.grouping import Group, checked_keys, differing, group_runs, rounded, shown, split
-from supple.runs.report.reading import Run
 
 AXES = {STEP: "steps", SECONDS: "seconds"}
 RETURNS = {EVALUATION_RETURN: "Evaluation return", TRAINING_RETURN: "Training return"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from supple.errors import SettingError, suggest
-from supple.runs.report.reading import Run
+from supple.report.reading import Run
 
 Item = TypeVar("Item")
 

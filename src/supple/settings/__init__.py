@@ -1,1 +1,0 @@
-"""Working with the settings tree: reading, merging, storing and checking it."""
