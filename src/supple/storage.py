@@ -1,5 +1,6 @@
 """Tensors plus JSON, checksummed and written atomically. Reading runs no code."""
 
+import errno
 import hashlib
 import json
 import math
@@ -18,21 +19,23 @@ import torch
 from torch import Tensor
 
 from supple.errors import FileError, SuppleError
+from supple.paths import writing
 
 FORMAT = 1
 PARTIAL = ".partial"  # the suffix of a file that is still being written
+_NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)  # how SMB and FUSE say that they offer none
 
 
 def write_atomically(path: Path, content: bytes, *, sync_folder: bool = True) -> None:
     """After a crash at any moment, `path` holds the old content or the new, whole."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    partial = path.parent / f".{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL}"  # the name may be the longest allowed
     with writing(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 file.write(content)
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(file.fileno())
             partial.replace(path)
         except BaseException:
             with suppress(OSError):
@@ -46,19 +49,17 @@ def sync(folder: Path) -> None:
     if os.name == "posix":  # Windows cannot open a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
+def _sync(descriptor: int) -> None:
     try:
-        yield
+        os.fsync(descriptor)
     except OSError as error:
-        raise FileError(
-            f"Cannot write {path}: {error.strerror or error}. Make room, or choose another path."
-        ) from error
+        if error.errno not in _NO_SYNC:
+            raise
 
 
 @contextmanager

@@ -222,11 +222,27 @@ def test_after_a_fallback_the_sound_checkpoint_is_the_one_kept(tmp_path):
     assert sorted(steps) == [20, 25]
 
 
-def test_damage_to_a_shared_chunk_is_named_and_leaves_the_weights_to_start_from(tmp_path, two):
-    flip(tmp_path / "000001-replay-0.safetensors")
-    with pytest.raises(FileError, match=r"000001-replay-0.*checksum.*init_from"):
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_to_a_shared_chunk_loses_only_its_steps(tmp_path, two, damage):
+    DAMAGE[damage](tmp_path / "000001-replay-0.safetensors")
+    with pytest.warns(supple.SuppleWarning, match=r"000001-replay-0.* steps of replay, at most 16, are lost"):
+        found = state_of(load(tmp_path))
+    assert not found["is_transition"][:16].any()
+    for name, tensor in two[1].items():
+        kept = slice(16, None) if tensor.shape[:1] == (2000,) else ...
+        assert torch.equal(found[name][kept], tensor[kept]), name
+
+
+def test_an_only_checkpoint_opens_without_its_optimisers_and_not_without_its_state(tmp_path):
+    agent = tiny(Sampled).learn(30)
+    agent.save(tmp_path)
+    flip(tmp_path / "000001-optimizers.safetensors")
+    with pytest.warns(supple.SuppleWarning, match="optimisers' moments are lost"):
+        assert same_weights(load(tmp_path), agent)
+    flip(tmp_path / "000001-state.safetensors")
+    with pytest.raises(FileError, match=r"000001-state.*checksum.*init_from"):
         load(tmp_path)
-    assert torch.equal(tiny(Sampled, init_from=tmp_path).learner.actor.head.weight, two[1]["actor.head.weight"])
+    assert torch.equal(tiny(Sampled, init_from=tmp_path).learner.actor.head.weight, agent.learner.actor.head.weight)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -1,5 +1,7 @@
 import csv
 import io
+import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from supple.report.content import as_csv, compare
 from supple.report.findings import findings
 from supple.report.reading import read_runs
 from supple.runs.names import EVALUATION_RETURN as RETURN
-from supple.runs.names import STEP
+from supple.runs.names import SECONDS, STEP
 from tests.support.logs import write_run
 
 
@@ -120,3 +122,18 @@ def test_each_fault_gets_its_warning_and_a_healthy_run_none(change, words, tmp_p
     assert not list(findings(healthy))
     (warning,) = findings(faulty)
     assert words in warning
+
+
+def test_memory_is_in_proportion_to_the_rows(tmp_path):
+    def peak(count):
+        runs = [replace(run, metrics=run.metrics | {SECONDS: run.metrics[SECONDS] + i / 100}) for i in range(count)]
+        tracemalloc.start()
+        try:
+            (curve,) = compare(runs)[0].charts["Returns"][1].curves
+            np.testing.assert_allclose(curve.band.mean, (curve.band.at - (count - 1) / 200) / 2 - 1, atol=1e-9)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    (run,) = read_runs([write_run(tmp_path / "run", {RETURN: range(2000)})])
+    assert peak(60) < 12 * peak(6)

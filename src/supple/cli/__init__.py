@@ -8,6 +8,7 @@ from typing import Any
 
 from supple import __version__
 from supple.errors import SuppleError, SuppleWarning, suggest
+from supple.terminal import forgiving_output
 
 COMMANDS = {
     "train": "Train a policy, into a run folder.",
@@ -22,7 +23,16 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with forgiving_output() as output:
+        status = _run(*(sys.argv[1:] if arguments is None else arguments))
+        output.flush()
+        if output.failure and not status:
+            print(f"supple: Cannot write the output: {output.failure.strerror}.", file=sys.stderr)
+            return 2
+        return status
+
+
+def _run(name: str = "--help", *rest: str) -> int:
     if name in ("-h", "--help"):
         commands = "\n".join(f"  {command:9}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: supple COMMAND [options]\n\n{commands}\n\n`supple COMMAND --help` lists a command's options.")
@@ -37,7 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
             raise SuppleError(f"There is no command {name!r}.{suggest(name, COMMANDS)} `supple --help` lists them.")
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            import_module(f"supple.cli.{name}").run(rest)
+            import_module(f"supple.cli.{name}").run(list(rest))
     except SuppleError as error:
         print(f"supple: {error}", file=sys.stderr)
         return 2

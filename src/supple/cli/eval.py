@@ -23,6 +23,8 @@ class Options:
     """The environment, where it is not the one that the policy was trained in."""
     seed: int = 0
     """Seeds the episodes."""
+    device: str = "cpu"
+    """Where the policy runs: cpu, cuda, cuda:1 and so on. The simulator may be anywhere."""
     trust_code: bool = False
     """Import the code that the run's settings name."""
     json: bool = False
@@ -36,7 +38,8 @@ def run(arguments: list[str]) -> None:
     from supple.machine import using_threads
     from supple.train.evaluation import evaluate
 
-    with policy_in_env(options.run, options.env, options.best, options.trust_code) as (policy, envs), using_threads(1):
+    opening = policy_in_env(options.run, options.env, options.best, options.trust_code, options.device)
+    with opening as (policy, envs), using_threads(1):
         result = evaluate(policy, envs, options.episodes, options.seed)
     if options.json:
         summary = {"mean_return": result.mean_return, "std_return": result.std_return, "episodes": options.episodes}

@@ -2,21 +2,29 @@
 
 import re
 import textwrap
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
 
 from supple.config import Config, setting_fields, takes_list
 from supple.config.tree import Tree, merge
-from supple.config.yaml_file import parse
-from supple.errors import SettingError
+from supple.config.yaml_file import read_flag
+from supple.paths import user_path
 
 Options = TypeVar("Options")
-_TEXT = ("label", "init_from", "device", "env", "recipe")  # taken as typed, not as YAML
 
 
 def parse_options(options: type[Options], command: str, arguments: list[str]) -> Options:
-    return tyro.cli(options, prog=f"supple {command}", args=arguments, config=(tyro.conf.FlagCreatePairsOff,))
+    parsed = tyro.cli(options, prog=f"supple {command}", args=arguments, config=(tyro.conf.FlagCreatePairsOff,))
+    vars(parsed).update({name: _with_user_paths(value) for name, value in vars(parsed).items()})
+    return parsed
+
+
+def _with_user_paths(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_with_user_paths, value))
+    return user_path(value) if isinstance(value, Path) else value
 
 
 def parse_with_settings(options: type[Options], command: str, arguments: list[str]) -> tuple[Options, Tree]:
@@ -40,7 +48,7 @@ def parse_with_settings(options: type[Options], command: str, arguments: list[st
             Config(**merge({}, {name: None}))  # raises, with the closest names
         annotation = fields[name].annotation if name in fields else dict
         words = [attached] if has_value else _take_values(queue, annotation)
-        value = _value(name, words, annotation)
+        value = read_flag(f"{name}.{keyword}" if keyword else name, words)
         settings = merge(settings, {name: {keyword: value} if keyword else value})
     try:
         return parse_options(options, command, left), settings
@@ -62,17 +70,6 @@ def _take_values(queue: list[str], annotation: Any) -> list[str]:
     while queue and not queue[0].startswith("--") and (takes_list(annotation) or not words):
         words.append(queue.pop(0))
     return words
-
-
-def _value(name: str, words: list[str], annotation: Any) -> Any:
-    if not words:
-        raise SettingError(f"--{name} needs a value.")
-    if name in _TEXT:
-        return words[0]
-    if takes_list(annotation) and len(words) == 1 and "," in words[0] and words[0][0] not in "[{":
-        words = [f"[{words[0]}]"]
-    values = [parse(word, f"The value of --{name}") for word in words]
-    return values if len(values) > 1 else values[0]
 
 
 def _settings_help(own: set[str]) -> str:

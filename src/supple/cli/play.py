@@ -31,6 +31,8 @@ class Options:
     """The environment, where it is not the one that the policy was trained in."""
     seed: int = 0
     """Seeds the episodes, as in `supple eval`."""
+    device: str = "cpu"
+    """Where the policy runs: cpu, cuda, cuda:1 and so on. The simulator may be anywhere."""
     trust_code: bool = False
     """Import the code that the run's settings name."""
 
@@ -58,7 +60,9 @@ def run(arguments: list[str]) -> None:
     with ExitStack() as stack, using_threads(1):
         with viewers.explaining_failure():
             policy, envs = stack.enter_context(
-                policy_in_env(options.run, options.env, options.best, options.trust_code, render_mode=mode)
+                policy_in_env(
+                    options.run, options.env, options.best, options.trust_code, options.device, render_mode=mode
+                )
             )
         if not isinstance(envs, Copies):
             raise EnvError("Only a single `gymnasium.Env` can be played. Name one with --env.")

@@ -6,7 +6,8 @@ from pathlib import Path
 import tyro
 
 from supple.cli.flags import parse_options
-from supple.errors import FileError, SettingError, import_extra
+from supple.errors import SettingError, import_extra
+from supple.paths import writing
 from supple.runs.names import CONFIG, CSV
 
 
@@ -56,9 +57,7 @@ def run(arguments: list[str]) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    except OSError as error:
-        raise FileError(f"Cannot write {path}: {error.strerror}. Make room, or choose another path.") from error
     print(f"Wrote {path}.")

@@ -14,9 +14,9 @@ from supple.train.setup import open_for_evaluation
 
 @contextmanager
 def policy_in_env(
-    path: Path, env: str | None, best: bool, trust_code: bool, *, render_mode: str | None = None
+    path: Path, env: str | None, best: bool, trust_code: bool, device: str, *, render_mode: str | None = None
 ) -> Iterator[tuple[Policy, Adapter]]:
-    policy = load_policy(path, best=best, trust_code=trust_code)
+    policy = load_policy(path, device=device, best=best, trust_code=trust_code)
     stored = dict(policy.trained_in)
     if env is not None and env != stored["env"]:
         stored |= {"env": None, "env_kwargs": {}}

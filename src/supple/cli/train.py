@@ -14,6 +14,7 @@ from supple.config import Config
 from supple.config.tree import merge
 from supple.config.yaml_file import read_settings
 from supple.errors import SettingError
+from supple.paths import user_path
 from supple.recipes import DEFAULT
 
 STEPS = 1_000_000
@@ -63,4 +64,4 @@ def run(arguments: list[str]) -> None:
 def _new_folder(env: str) -> Path:
     stem = re.sub(r"[^\w-]+", "_", env)[:80] + time.strftime("-%Y%m%d-%H%M%S")
     candidates = (Path("runs") / (f"{stem}-{number}" if number > 1 else stem) for number in count(1))
-    return next(path for path in candidates if not path.exists())
+    return next(path for path in candidates if not user_path(path).exists())

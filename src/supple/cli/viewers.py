@@ -13,8 +13,8 @@ import numpy as np
 from rich.console import Console
 from rich.status import Status
 
-from supple import storage
 from supple.errors import EnvError, SuppleError, import_extra
+from supple.paths import writing
 
 MOST_FRAMES_A_SECOND = 40  # faster tasks skip frames: drawing one in software takes far longer than a step
 
@@ -118,14 +118,14 @@ def filmed(env: gymnasium.Env, path: Path) -> Iterator[Filmed]:
     """The video plays in the task's own time. `path` changes only once the video is whole."""
     import_extra("imageio_ffmpeg", "video")
     imageio = import_extra("imageio.v2", "video")
-    with storage.writing(path):
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".video", dir=path.absolute().parent)
     with scratch as folder, Console(stderr=True).status("Filming") as status:
         partial = Path(folder) / "video.mp4"
         with imageio.get_writer(partial, fps=steps_a_second(env) / frame_stride(env), macro_block_size=2) as writer:
             yield Filmed(env, writer, status)
-        with storage.writing(path):
+        with writing(path):
             partial.replace(path)
 
 

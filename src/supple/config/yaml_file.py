@@ -12,9 +12,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
-from supple.config import Config, setting_fields
+from supple.config import Config, setting_fields, takes_list
 from supple.config.tree import Tree, as_tree, merge, to_stored
 from supple.errors import FileError, SettingError
+from supple.paths import user_path
 
 FORMAT = 1
 MAX_BYTES = 256 * 1024
@@ -22,10 +23,12 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases written out
 CHARACTERS_PER_VALUE = 64  # longer text counts as several
 
-_STRING, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+_STRING, _NULL, _LIST = (f"tag:yaml.org,2002:{name}" for name in ("str", "null", "seq"))
 _TEXT_SETTINGS = ("label", "init_from", "log_info", "actor.observations", "critic.observations")
+_TEXT_FLAGS = ("label", "init_from", "device", "env", "recipe")  # the shell has done the quoting
 _OCTAL = re.compile(r"[-+]?0+[1-9][0-9]+")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
+_COMMA_THOUSANDS = re.compile(r"[1-9],[0-9]{3}")
 # Text to YAML 1.2, though most who write it mean something else. A setting's type decides; a keyword's is unknown.
 _HARDLY_TEXT = re.compile(r"(?i:yes|no|on|off|[-+]?inf|nan)|None|[-+]?[0-9]+(,[0-9]+)+")
 _CURES = {
@@ -38,7 +41,7 @@ _CURES = {
 def read_settings(path: Path) -> Tree:
     """The settings in a file. One that a run wrote is complete, so that a retuned recipe cannot change it."""
     try:
-        with path.open("rb") as file:
+        with user_path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise FileError(f"Cannot read the settings file {path}: {error.strerror}.") from error
@@ -63,16 +66,32 @@ def read_settings(path: Path) -> Tree:
     return settings if version is None else as_tree(Config(**settings))
 
 
-def parse(text: bytes | str, source: str) -> Any:
-    yaml = _yaml()
+def read_flag(name: str, words: list[str]) -> Any:
+    """The value that a flag gives a setting, by the rules of a file. Several words, or commas, make a list."""
+    source, yaml, field = f"--{name.replace('_', '-')}", _yaml(), setting_fields().get(name)
+    if not words:
+        raise SettingError(f"{source} needs a value.")
+    if name in _TEXT_FLAGS:
+        return words[0]
+    if field and takes_list(field.annotation) and len(words) == 1 and "," in words[0] and words[0][0] not in "[{":
+        if _COMMA_THOUSANDS.fullmatch(words[0]):
+            raise SettingError(f"{source}: {words[0]} may be one number or two. Leave out the comma, or write a space.")
+        words = [f"[{words[0]}]"]
     with _explained(source):
-        root = _compose(yaml, text, source)
-        return None if root is None else yaml.constructor.construct_document(root)
+        nodes = [_compose(yaml, word, source) or ScalarNode(_NULL, "") for word in words]
+        for word, node in zip(words, nodes, strict=True):
+            if "#" in word[node.end_mark.index if node.end_mark else 0 :]:
+                raise SettingError(f"{source}: in {word!r:.80}, # would start a comment. Put quotes inside the value.")
+        node = nodes[0] if len(nodes) == 1 else SequenceNode(_LIST, nodes)
+        value = _value(yaml, name, node, source)
+    _check_setting(name, value, node, source)
+    return value
 
 
 def dump_settings(config: Config, resolved: Mapping[str, Any]) -> bytes:
     stream, yaml = io.BytesIO(), _yaml()
     yaml.Representer, yaml.default_flow_style = _Representer, False
+    yaml.width = MAX_BYTES  # folding a line can change its spaces
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump({"format": FORMAT, **to_stored(config), "resolved": dict(resolved)}, stream)
     return stream.getvalue()
@@ -84,7 +103,9 @@ def _yaml() -> YAML:
 
 class _Representer(SafeRepresenter):
     def represent_str(self, data: str) -> ScalarNode:
-        return self.represent_scalar(_STRING, data, style="'" if _HARDLY_TEXT.fullmatch(data) else None)
+        # Only double quotes have escapes, without which some of Unicode's line breaks come back as spaces.
+        style = '"' if not data.isprintable() else "'" if _HARDLY_TEXT.fullmatch(data) else None
+        return self.represent_scalar(_STRING, data, style=style)
 
 
 _Representer.add_representer(str, _Representer.represent_str)
@@ -100,7 +121,7 @@ def _explained(source: str) -> Iterator[None]:
         raise SettingError(f"{source}: settings may nest {MAX_DEPTH} deep.") from None
     except Exception as error:  # the library raises built-in errors too, for odd escapes, tags and directives
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        where = f"{source}, line {mark.line + 1}" if mark else source
+        where = _line(source, mark)
         cause = " ".join(filter(None, [getattr(error, "context", None), problem])) or str(error).partition("\n")[0]
         text = getattr(mark, "buffer", None) or ""
         cure = "Save it as UTF-8." if hasattr(error, "encoding") else " ".join(_CURES[x] for x in _CURES if x in text)
@@ -108,7 +129,11 @@ def _explained(source: str) -> Iterator[None]:
 
 
 def _place(source: str, node: Node) -> str:
-    return f"{source}, line {node.start_mark.line + 1}"
+    return _line(source, node.start_mark)
+
+
+def _line(source: str, mark: Any) -> str:
+    return source if mark is None or source.startswith("--") else f"{source}, line {mark.line + 1}"
 
 
 def _compose(yaml: YAML, text: bytes | str, source: str) -> Node | None:
@@ -193,6 +218,10 @@ def _check_setting(name: str, value: Any, node: Node, place: str) -> None:
         config = Config(**merge({}, {name: value}))
     except SettingError as error:
         raise SettingError(f"{place}: {error}") from None
-    may_be_thousands = isinstance(node, ScalarNode) and _THOUSANDS.fullmatch(node.value) and name in setting_fields()
-    if may_be_thousands and isinstance(whole := attrgetter(name)(config), int):
-        raise SettingError(f"{place}: `{name}` got {node.value}, which may mean {whole} or {whole}000. Write that one.")
+    for item in node.value if isinstance(node, SequenceNode) else [node]:
+        if isinstance(item, ScalarNode) and _THOUSANDS.fullmatch(item.value) and name in setting_fields():
+            read, whole = attrgetter(name)(config), item.value.removesuffix(".000")
+            if isinstance(read[0] if isinstance(read, tuple) else read, int):
+                raise SettingError(
+                    f"{place}: `{name}` got {item.value}, which may mean {whole} or {whole}000. Write that one."
+                )

@@ -11,6 +11,7 @@ from torch import Tensor
 from supple.config import Config
 from supple.data import Obs, Step, derive_seed
 from supple.envs.adapter import Adapter, load_own_state, own_state
+from supple.envs.host import OnHost, is_off_host, to_host
 from supple.envs.info import StackedInfo
 from supple.errors import EnvError
 from supple.spaces import Groups, Spaces
@@ -53,7 +54,10 @@ class Copies(Adapter):
         result = env.reset() if seed is None else env.reset(seed=seed)
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict):
             raise EnvError("The environment's `reset` should return (obs, info), as Gymnasium's API asks.")
-        return result[0]
+        if not is_off_host(result[0]):
+            return result[0]
+        self.envs[index] = env if isinstance(env, OnHost) else OnHost(env)
+        return to_host(result[0])
 
     def step(self, action: Tensor) -> Step:
         results: list[Any] = []
@@ -115,7 +119,7 @@ class Copies(Adapter):
             env.unwrapped.np_random.bit_generator.state = record["random"]
         obs = self._reset(index, record["seed"])
         for action in record["actions"]:
-            obs, _, terminated, truncated, _ = env.step(action.copy())
+            obs, _, terminated, truncated, _ = self.envs[index].step(action.copy())
             if terminated or truncated:
                 break
         self.records[index] = record | {"actions": list(record["actions"])}

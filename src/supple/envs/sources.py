@@ -8,7 +8,9 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import gymnasium
+import torch
 
+from supple import memory
 from supple.config import Config
 from supple.envs.adapter import Adapter, layers
 from supple.envs.batched import Batched, BatchedEnv
@@ -16,11 +18,13 @@ from supple.envs.copies import Copies
 from supple.envs.simulators import Lab, ManiSkill, RslRl
 from supple.envs.stable_baselines import StableBaselines
 from supple.envs.vector import Pool, Vector
-from supple.errors import EnvError, import_extra, install_hint, suggest
+from supple.errors import EnvError, SettingError, import_extra, install_hint, suggest
 from supple.spaces import Spaces
 from supple.user_code import import_path, resolve
 
 POOL = "envpool:"
+MOST_COPIES = 2**16  # on the CPU, in one process
+SAMPLE = 16  # copies that tell how much memory all will take
 
 
 class Opened(NamedTuple):
@@ -62,7 +66,7 @@ def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1
             more = (count or (shipped_count if is_shipped else 1)) - 1
             if more and isinstance(adapter, Copies):
                 with _without_mujocos_warnings():
-                    others = [_closing(make(), undo) for _ in range(more)]
+                    others = _further_copies(lambda: _closing(make(), undo), more)
                 if any(other is first for other in others):
                     raise EnvError("The environment's factory returns the same object each time. Set num_envs=1.")
                 adapter = Copies([*adapter.envs, *map(wrap, others)])
@@ -70,6 +74,22 @@ def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1
             undo.pop_all()
     opened.adapter.owned = True
     return opened
+
+
+def _further_copies(make: Callable[[], Any], count: int) -> list[Any]:
+    _refuse_if_too_many(count + 1)
+    before = memory.in_use()[1]
+    copies = [make() for _ in range(min(count, SAMPLE))]
+    needed = (memory.in_use()[1] - before) / SAMPLE * (count - len(copies))
+    memory.refuse_if_too_large(f"{count + 1:,} environments", needed, torch.device("cpu"), "Lower `num_envs`.")
+    return copies + [make() for _ in range(count - len(copies))]
+
+
+def _refuse_if_too_many(count: int) -> None:
+    if count > MOST_COPIES:
+        raise SettingError(
+            f"`num_envs` is {count:,}, and supple makes {MOST_COPIES:,} copies of an environment at most. Lower it."
+        )
 
 
 @contextmanager
@@ -176,6 +196,7 @@ def _maker(env: Any, keywords: dict[str, Any]) -> Callable[[], Any]:
 
 
 def _pool_maker(name: str, config: Config, count: int) -> Callable[[int], Any]:
+    _refuse_if_too_many(count)
     envpool = import_extra("envpool", "envpool")
     if name not in envpool.list_all_envs():
         raise EnvError(f"EnvPool has no environment {name!r}.{suggest(name, envpool.list_all_envs())}")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 CONFIDENCE = 0.95
+FEWEST_POINTS = 1000  # that a band is ever thinned to
 
 Series = tuple[np.ndarray, np.ndarray]
 
@@ -21,6 +22,10 @@ def band(seeds: Sequence[Series]) -> Band:
     start, end = max(at[0] for at, _ in seeds), min(at[-1] for at, _ in seeds)
     grid = np.unique(np.concatenate([at for at, _ in seeds]))
     grid = grid[(start <= grid) & (grid <= end)]
+    # Each run has seconds of its own, so all of their points together would grow with the square of the runs.
+    most = max(FEWEST_POINTS, 2 * sum(len(at) for at, _ in seeds) // len(seeds))
+    if len(grid) > most:
+        grid = grid[np.linspace(0, len(grid) - 1, most).round().astype(int)]
     return Band(grid, *mean_and_margin(np.array([np.interp(grid, *series) for series in seeds])))
 
 

@@ -13,7 +13,7 @@ from supple.config import Config
 from supple.config.tree import to_stored
 from supple.config.yaml_file import read_settings
 from supple.errors import FileError
-from supple.runs.names import CONFIG, CSV, STEP, as_cell
+from supple.runs.names import CONFIG, CSV, STEP, from_cell
 
 
 @dataclass(frozen=True)
@@ -76,5 +76,4 @@ def _read_metrics(file: Path) -> dict[str, np.ndarray]:
         raise FileError(f"Cannot read {file}: {error.strerror}.") from error
     except (ValueError, csv.Error) as error:
         raise FileError(f"{file} is damaged ({error!s:.200}). Resuming the run writes it anew.") from error
-    names = [name[1:] if as_cell(name[1:]) == name else name for name in header]
-    return dict(zip(names, table.T, strict=True))
+    return dict(zip(map(from_cell, header), table.T, strict=True))

@@ -5,9 +5,10 @@ Each rank of a job writes its own state and replay, and rank 0 writes the one ma
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,13 @@ from supple import storage
 from supple.data import Chunk
 from supple.distributed import ALONE, Ranks
 from supple.errors import FileError, warn
+from supple.paths import writing
 
 KIND = "supple checkpoint"
 MAX_MANIFEST_BYTES = 64 * 2**20
 MAX_FILES = 250_000  # 1 TB of replay
 MAX_FILE_BYTES = 16 * 2**30
+FIRST_DEMONSTRATION = 2**48  # the slot from which their chunks follow replay's
 _MANIFEST = re.compile(r"(\d{6,12})-manifest\.json")
 _DATA = re.compile(r"(\d{6,12})-(?:rank\d+-)?(?:weights|optimizers|state|replay-\d+)\.safetensors")
 
@@ -40,6 +43,7 @@ class Checkpoint:
     chunks: list[Entry]
     ranks: int = 1  # that wrote it
     shares: list["Checkpoint"] = field(default_factory=list)  # of all those, if the reading job has another number
+    lost: list[str] = field(default_factory=list)  # what it was read without, and why
 
     def read_chunks(self, first: int, stop: int) -> Iterator[tuple[int, dict[str, Tensor]]]:
         for entry in self.chunks:
@@ -74,7 +78,7 @@ class Checkpoints:
         def write_share() -> dict[str, Any]:
             entries = {name: self._write_part(own_prefix + name, part) for name, part in parts.items()}
             stored = [self._write_chunk(own_prefix, chunk, shared.get(chunk.start)) for chunk in chunks]
-            with storage.writing(self.folder):
+            with writing(self.folder):
                 storage.sync(self.folder)
             return {"parts": entries, "chunks": stored}
 
@@ -83,12 +87,21 @@ class Checkpoints:
             content = {**header, **shares[0]} | ({"ranks": shares[1:]} if ranks.size > 1 else {})
             ranks.on_first(lambda: self._write_manifest(manifest, content))
         except BaseException:
-            if ranks.is_first and not manifest.exists():
+            if ranks.is_first and not os.path.exists(manifest) and self.is_own():  # noqa: PTH110 (it never raises)
                 _delete(self.folder.glob(f"{prefix}*.safetensors"))
             raise
         self.stored_chunks = {entry["start"]: entry for entry in shares[ranks.index]["chunks"]}
-        if ranks.is_first:
+        if ranks.is_first and self.is_own():
             self._prune([(manifest, _entries(content)), *previous])
+
+    def is_own(self) -> bool:
+        """Whether the folder at this path is still the one that was locked."""
+        return True
+
+    def _put(self, path: Path, content: bytes, *, sync_folder: bool) -> None:
+        if not self.is_own():
+            raise FileError(f"{self.folder} was deleted or replaced while a checkpoint was written.")
+        storage.write_atomically(path, content, sync_folder=sync_folder)
 
     def _next_prefix(self) -> str:
         last = max((number for number, _ in self._numbered(_MANIFEST) + self._numbered(_DATA)), default=0)
@@ -100,7 +113,7 @@ class Checkpoints:
         for rank, share in enumerate(content.get("ranks", ()), 1):
             if not (self.folder / share["parts"]["state"]["file"]).is_file():
                 raise FileError(f"Rank {rank}'s files are not in {self.folder}. Choose a folder that all ranks share.")
-        storage.write_atomically(manifest, text)
+        self._put(manifest, text, sync_folder=True)
 
     def _previous(self) -> list[tuple[Path, list[Entry]]]:
         """The newest checkpoint that is not known to be damaged, if there is one."""
@@ -125,7 +138,7 @@ class Checkpoints:
 
     def _write(self, stem: str, tensors: Mapping[str, Tensor]) -> Entry:
         content, name = storage.tensors_to_bytes(tensors), f"{stem}.safetensors"
-        storage.write_atomically(self.folder / name, content, sync_folder=False)
+        self._put(self.folder / name, content, sync_folder=False)
         return {"file": name, "size": len(content), "sha256": storage.checksum(content)}
 
     def _prune(self, kept: list[tuple[Path, list[Entry]]]) -> None:
@@ -136,35 +149,38 @@ class Checkpoints:
         _delete(self.folder.glob(f".[0-9]*{storage.PARTIAL}"))
 
     def load(self, *, only_weights: bool = False, ranks: Ranks = ALONE) -> Checkpoint:
-        """The newest that is whole, or with `only_weights` the newest whose weights are."""
-        manifests, faults = ranks.on_first(self.manifests), []
+        """The newest that is whole. If none is, the newest that lacks only replay or the optimisers' moments."""
+        manifests, faults = ranks.on_first(self.manifests), dict[Path, str]()
         if not manifests:
             raise FileError(
                 f"There is no checkpoint in {self.folder}. Give a run folder, or a path that `Agent.save` wrote; "
                 "a policy file opens with `load_policy`."
             )
-        for manifest in manifests:
-            try:
-                with ranks.all_or_none():
-                    checkpoint = _read_checkpoint(manifest, only_weights, ranks)
-            except storage.NewerFormatError:
-                raise
-            except FileError as error:
-                faults.append(str(error))
-                self.damaged.add(manifest)
-                continue
-            if faults:
-                warn(f"{faults[0]} Falling back to the older checkpoint {manifest.name}.")
-            return checkpoint
-        if ranks.on_first(self.manifests) != manifests:  # a live run has pruned them meanwhile
-            return self.load(only_weights=only_weights, ranks=ranks)
+        for salvages in (False, True):
+            for manifest in manifests:
+                try:
+                    with ranks.all_or_none():
+                        checkpoint = _read_checkpoint(manifest, only_weights, salvages, ranks)
+                except storage.NewerFormatError:
+                    raise
+                except FileError as error:
+                    faults[manifest] = str(error)
+                    self.damaged.add(manifest)
+                    continue
+                _warn_of_losses(checkpoint, None if manifest == manifests[0] else faults[manifests[0]])
+                return checkpoint
+            if ranks.on_first(self.manifests) != manifests:  # a live run has pruned them meanwhile
+                return self.load(only_weights=only_weights, ranks=ranks)
         cure = "" if only_weights else ", or start a new run from its weights with `init_from`"
-        causes = " ".join(list(dict.fromkeys(faults))[:2])
+        causes = " ".join(list(dict.fromkeys(faults.values()))[:2])
         raise FileError(f"No checkpoint in {self.folder} is whole. {causes} Restore it from a copy{cure}.")
 
     def adopt(self, checkpoint: Checkpoint) -> None:
-        """Replay now holds this checkpoint's chunks, so the next commit need not write them again."""
-        self.stored_chunks = {entry["start"]: entry for entry in checkpoint.chunks}
+        """Replay now holds this checkpoint's chunks, so the next commit need not write them again.
+
+        A lost chunk changes its neighbours, whose last steps led into it.
+        """
+        self.stored_chunks = {} if checkpoint.lost else {entry["start"]: entry for entry in checkpoint.chunks}
 
     def _numbered(self, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
         matches = ((pattern.fullmatch(path.name), path) for path in self.folder.glob("*"))
@@ -202,14 +218,40 @@ def _entries(content: Mapping[str, Any]) -> list[Entry]:
     return [entry for share in shares for entry in (*share["parts"].values(), *share["chunks"])]
 
 
-def _read_checkpoint(path: Path, only_weights: bool, ranks: Ranks) -> Checkpoint:
+def _warn_of_losses(checkpoint: Checkpoint, fault_of_newest: str | None) -> None:
+    if fault_of_newest:
+        with storage.reading(checkpoint.path):
+            step = f"{checkpoint.header['counters']['steps']:,}"
+        warn(f"{fault_of_newest} Falling back to {checkpoint.path.name}: what came after step {step} is lost.")
+    if lost := [loss for share in checkpoint.shares or [checkpoint] for loss in share.lost]:
+        more = f" So it is with {len(lost) - 3:,} more files." if len(lost) > 3 else " Nothing else is."
+        warn(" ".join(lost[:3]) + more)
+
+
+def _read_checkpoint(path: Path, only_weights: bool, salvages: bool, ranks: Ranks) -> Checkpoint:
     header = _read_manifest(path)
 
     def read(parts: dict[str, Entry], chunks: list[Entry], writers: int) -> Checkpoint:
-        unpacked = {name: storage.unpack(e["tree"], _read_tensors(path.parent, e)) for name, e in parts.items()}
+        checkpoint = Checkpoint(path, header, {}, [], writers)
+
+        @contextmanager
+        def or_without(what: str | None) -> Iterator[None]:
+            try:
+                yield
+            except FileError as error:
+                if not salvages or what is None:
+                    raise
+                checkpoint.lost.append(f"{error} {what} are lost.")
+
+        for name, entry in parts.items():
+            with or_without("The optimisers' moments" if name == "optimizers" else None):
+                checkpoint.parts[name] = storage.unpack(entry["tree"], _read_tensors(path.parent, entry))
         for entry in chunks:
-            _verify(path.parent, entry)
-        return Checkpoint(path, header, unpacked, chunks, writers)
+            kind = "replay" if entry["start"] < FIRST_DEMONSTRATION else "demonstrations"
+            with or_without(f"Its steps of {kind}, at most {entry['steps']:,},"):
+                _verify(path.parent, entry)
+                checkpoint.chunks.append(entry)
+        return checkpoint
 
     with storage.reading(path):
         shares = [{"parts": header.pop("parts"), "chunks": header.pop("chunks")}, *header.pop("ranks", ())]

@@ -1,24 +1,35 @@
 """A run's folder, which one process at a time may write."""
 
-from collections.abc import Iterator
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from supple import storage
-from supple.errors import FileError
+from supple.data import Chunk
+from supple.distributed import ALONE, Ranks
+from supple.errors import FileError, warn
+from supple.paths import user_path, writing
 from supple.policy import BEST, KIND, LATEST
 from supple.runs.checkpoints import Checkpoints
 from supple.runs.names import CONFIG, CSV
 
 CHECKPOINTS = "checkpoints"
+WRITER = ".writer"  # A lock goes with a deleted folder, so this file says whose the folder at the path is now.
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path.absolute()  # the user's program may change its working directory
-        self.checkpoints = Checkpoints(self.path / CHECKPOINTS)
+        self.path = user_path(path).absolute()  # the user's program may change its working directory
+        self.checkpoints: Checkpoints = _RunCheckpoints(self)
+        self.writer: bytes | None = None
+        self.lacks_checkpoint = False  # because it has moved since the last one
+        self._settings = b""
         self._lock = _lock(self.path)
 
     def is_used(self) -> bool:
@@ -40,22 +51,80 @@ class RunFolder:
         """Makes the folder and takes its lock. The system frees the lock when the process dies."""
         if not self._lock.is_locked:
             _acquire(self._lock, self.path)
-            with storage.writing(self.path):
+            with writing(self.path):
                 for partial in self.path.glob(f".*{storage.PARTIAL}"):
                     partial.unlink()
 
+    def take_up(self, settings: bytes) -> None:
+        """Makes it this run's own, with that as its settings file."""
+        self.claim()
+        self.writer, self._settings = secrets.token_hex(16).encode(), settings
+        storage.write_atomically(self.path / WRITER, self.writer, sync_folder=False)
+        storage.write_atomically(self.path / CONFIG, settings)
+
+    def is_own(self) -> bool:
+        try:
+            return self.writer is None or (self.path / WRITER).read_bytes() == self.writer
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    def own_path(self) -> Path:
+        """Where to write. A run whose folder is gone moves to a new one beside it, and leaves the path to others."""
+        if not self.is_own():
+            lost, names = self.path, (f"{self.path.name[:200]}-recovered-{number}" for number in count(1))
+            new = RunFolder(next(path for path in map(lost.with_name, names) if not os.path.lexists(path)))
+            new.take_up(self._settings)
+            self.release()
+            self.path, self.writer, self._lock, self.lacks_checkpoint = new.path, new.writer, new._lock, True
+            self.checkpoints.folder, self.checkpoints.damaged = self.path / CHECKPOINTS, set()
+            warn(f"The run's folder {lost} was deleted, moved or taken by another run. It goes on in {self.path}.")
+        return self.path
+
     def best_score(self) -> float | None:
         """That of the best policy here. After a crash it may be newer than the checkpoint, and must not be lost."""
-        with suppress(FileError, KeyError, TypeError, ValueError):
-            return float(storage.load_file(self.path / BEST, KIND)[1]["score"])
+        if (self.path / BEST).exists():
+            try:
+                content = storage.load_file(self.path / BEST, KIND)[1]
+            except FileError as error:
+                warn(f"{error} The best policy so far is lost, and the next one that is scored takes its place.")
+                return None
+            with suppress(KeyError, TypeError, ValueError):
+                return float(content["score"])
         return None
 
     def release(self) -> None:
         self._lock.release(force=True)
 
 
+class _RunCheckpoints(Checkpoints):
+    """They follow their run, if it has to move."""
+
+    def __init__(self, run: RunFolder) -> None:
+        super().__init__(run.path / CHECKPOINTS)
+        self.run = run
+
+    def is_own(self) -> bool:
+        return self.run.is_own()
+
+    def commit(
+        self, header: Mapping[str, Any], parts: Mapping[str, Any], chunks: Iterable[Chunk], ranks: Ranks = ALONE
+    ) -> None:
+        run, chunks = self.run, list(chunks)
+        for is_last_try in (False, True):
+            run.path, run.writer = ranks.on_first(lambda: (run.own_path(), run.writer))
+            self.folder = run.path / CHECKPOINTS
+            try:
+                super().commit(header, parts, chunks, ranks)
+                break
+            except FileError:
+                if is_last_try or ranks.on_first(self.is_own):
+                    raise
+        run.lacks_checkpoint = False
+
+
 def checkpoints_at(path: Path) -> Checkpoints:
     """Those of a run folder, or of a folder that `Agent.save` wrote."""
+    path = user_path(path)
     own, inner = Checkpoints(path), Checkpoints(path / CHECKPOINTS)
     return inner if inner.manifests() and not own.manifests() else own
 
@@ -83,7 +152,7 @@ def _lock(folder: Path) -> filelock.BaseFileLock:
 def _acquire(lock: filelock.BaseFileLock, folder: Path) -> None:
     if folder.is_file():
         raise FileError(f"{folder} is a file, and a run or a checkpoint is a folder. Choose another path.")
-    with storage.writing(folder):
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()

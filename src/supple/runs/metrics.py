@@ -3,9 +3,11 @@
 import csv
 import io
 import math
+import os
 import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 
 from supple import storage
 from supple.errors import FileError, warn
+from supple.paths import writing
 from supple.runs.names import CSV, STEP, as_cell
 
 EVENTS = "events.out.tfevents."
@@ -28,6 +31,8 @@ class History:
         self.files: MetricFiles | None = None
 
     def add(self, row: Row) -> None:
+        # A name from a file system may hold bytes that are no text.
+        row = {name.encode(errors="backslashreplace").decode(): value for name, value in row.items()}
         new = [name for name in row if name not in self.table]
         self.table |= {name: array("d", [math.nan]) * len(self.table[STEP]) for name in new}
         for name, column in self.table.items():
@@ -60,14 +65,14 @@ class MetricFiles:
     def __init__(self, folder: Path, history: History) -> None:
         self.folder = folder
         self.events: Path | None = None
-        self._rewrite(history)
+        self.append(history, is_wider=True)
 
     def append(self, history: History, is_wider: bool) -> None:
-        """A full disk does not stop a run: the files catch up once they can be written."""
+        """Neither a full disk nor a spreadsheet's lock stops a run: the files catch up once they can be written."""
         try:
-            if self.events is None:
+            if self.events is None or not all(map(os.path.exists, (self.events, self.folder / CSV))):
                 return self._rewrite(history)
-            with storage.writing(self.folder), self.events.open("ab") as events:
+            with writing(self.folder), self.events.open("ab") as events:
                 events.write(_event_records(history.rows(-1)))
                 if is_wider:
                     return storage.write_atomically(self.folder / CSV, _csv(history, history.rows(), header=True))
@@ -81,8 +86,8 @@ class MetricFiles:
         storage.write_atomically(self.folder / CSV, _csv(history, history.rows(), header=True))
         events = self.folder / f"{EVENTS}{time.time_ns()}.supple"
         storage.write_atomically(events, _event_records(history.rows(), opening=True))
-        with storage.writing(self.folder):
-            for older in set(self.folder.glob(f"{EVENTS}*.supple")) - {events}:
+        for older in set(self.folder.glob(f"{EVENTS}*.supple")) - {events}:
+            with suppress(OSError):  # Windows keeps one that TensorBoard has open, and the new one overrules it
                 older.unlink()
         self.events = events
 
@@ -92,12 +97,11 @@ def _tidy(value: float) -> float:
 
 
 def _csv(history: History, rows: Iterable[Row], *, header: bool) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    if header:
-        writer.writerow(map(as_cell, history.table))
-    writer.writerows([row.get(name, "") for name in history.table] for row in rows)
-    return text.getvalue().encode()
+    names = io.StringIO()
+    csv.writer(names).writerow(map(as_cell, history.table))  # it quotes only the line breaks that end its own lines
+    lines = [names.getvalue().removesuffix("\r\n")] if header else []
+    lines += (",".join(str(row.get(name, "")) for name in history.table) for row in rows)
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _event_records(rows: Iterable[Row], *, opening: bool = False) -> bytes:

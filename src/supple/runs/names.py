@@ -12,5 +12,9 @@ EDGE_MASS_WARNING = 0.1
 
 
 def as_cell(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    """A spreadsheet would run text that starts like a formula. Text that looks marked is marked again."""
+    return f"'{text}" if text.lstrip("'").startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def from_cell(cell: str) -> str:
+    return cell[1:] if as_cell(cell[1:]) == cell else cell
