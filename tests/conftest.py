@@ -6,7 +6,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 import torch
 
+collect_ignore = [] if os.name == "posix" else ["scaling"]  # workers and ranks need POSIX
+
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("real_gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a real CUDA device")
