@@ -1,7 +1,7 @@
 # Each target works alone on a fresh clone: it makes the virtual environment, and installs what it needs.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
 .PHONY: install train test lint test-slow gpu bench
 
@@ -23,6 +23,7 @@ test-slow: .venv/.dev
 	$(BIN)/pytest -q -m slow
 
 gpu: .venv/.dev
+	$(BIN)/python -c 'import torch; torch.cuda.init()'  # or the tests would run on a pretend device
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python -m benchmarks.gpu
 
