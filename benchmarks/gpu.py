@@ -78,14 +78,14 @@ def time_supple(device: str, envs: int, seconds: float, **settings: Any) -> tupl
         Noise(envs, device), "fast_sac", device=device, critic=critic, replay=replay, **settings
     ) as agent:
         agent.learn(agent.config.learning_starts)
-        loop = agent._loop
+        state = agent._state
 
         def run(count: int) -> None:
             for done in range(0, count, UPDATES):
-                loop.update(min(UPDATES, count - done))
+                state.schedule.update(min(UPDATES, count - done))
 
         figures = time_updates(run, device, seconds)
-        if loop.trainer.updater.is_compiled != settings["compile"] or loop.trainer.updater.skipped_in_a_row():
+        if state.trainer.updater.is_compiled != settings["compile"] or state.trainer.updater.skipped_in_a_row():
             raise SystemExit("The update was not compiled as asked, or not finite, so its time would mislead.")
         return figures, agent.config
 

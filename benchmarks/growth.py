@@ -21,8 +21,8 @@ STEPS = 8000
 def measure(capacity, num_envs):
     settings = {"learning_starts": 0, "eval_every": 0, "compile": True, "progress": False, "device": "cpu"}
     with supple.Agent("Humanoid-v5", num_envs=num_envs, replay={"capacity": capacity}, **settings) as agent:
-        ring = agent._loop.trainer.ring
-        fill(ring)
+        buffer = agent._trainer.replay.buffer
+        fill(buffer)
         agent.learn(STEPS // 10)
         started = time.perf_counter()
         agent.learn(STEPS)
@@ -30,7 +30,7 @@ def measure(capacity, num_envs):
             "capacity": capacity,
             "environments": num_envs,
             "ms a step": round(1000 * (time.perf_counter() - started) / STEPS, 2),
-            "replay MB": round(ring.slots * ring.bytes_per_step / 1e6),
+            "replay MB": round(buffer.slots * buffer.bytes_per_step / 1e6),
             "peak MB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6),
         }
 

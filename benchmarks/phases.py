@@ -1,13 +1,12 @@
 """Where the time of a `sprint` run goes. `python -m benchmarks.phases [ENV ...]`
 
-Run it on an idle machine. The shares are of the wall clock after start-up. All but the last are on the loop's thread.
+Run it on an idle machine. The shares are of the wall clock after start-up. All are on the loop's thread.
 """
 
 import json
 import threading
 import time
 from collections import Counter
-from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
@@ -15,23 +14,22 @@ from unittest import mock
 import tyro
 
 import supple
+from supple.collect.episodes import Episodes
+from supple.collect.local import Local
 from supple.envs.copies import Copies
-from supple.learn import native
 from supple.learn.updater import Updater
-from supple.replay.sampler import Sampler
 from supple.train.loop import Loop
 from supple.train.trainer import Trainer
 
 RESULTS = Path(__file__).parent / "results" / "phases.json"
 PHASES = {
-    "acting": [(Loop, "_act")],
+    "acting": [(Local, "act")],
     "stepping the environments": [(Copies, "step")],
-    "storing": [(Trainer, "record"), (Loop, "_account")],
-    "sampling": [(Sampler, "sample")],
-    "preparing updates": [(Updater, "prepare")],
-    "waiting for updates": [(Future, "result")],
+    "storing": [(Trainer, "record"), (Episodes, "add")],
+    "sampling": [(Trainer, "batches")],
+    "preparing updates": [(Updater, "start")],
+    "waiting for updates": [(Updater, "wait")],
     "evaluating and logging": [(Loop, "do_what_is_due")],
-    "updating, on the second core": [(native._Library, "_run")],
 }
 
 

@@ -56,8 +56,8 @@ def matrix_rate():
 
 def updates_a_second(agent, count=200):
     """The update alone, with its noise, on one batch."""
-    trainer = agent._loop.trainer
-    batch = trainer.sampler.sample(1)[0]
+    trainer = agent._trainer
+    batch = trainer.replay.sample(1)[0]
     return steps_a_second(lambda count: [trainer.updater(batch, 0) for _ in range(count)], count)
 
 

@@ -18,7 +18,7 @@ import tyro
 
 import supple
 from supple.data import Transition
-from supple.replay.ring import Ring
+from supple.replay.buffer import ReplayBuffer
 
 RESULTS = Path(__file__).parent / "results"
 # The peak that the system reports is the whole process's, so the smaller goes first.
@@ -30,17 +30,17 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def fill(ring: Ring) -> None:
-    for field in ring.fields.values():
-        field.uniform_() if field.is_floating_point() else field.fill_(field is ring.is_transition)
-    ring.newest.fill_(ring.rows - 1)
+def fill(buffer: ReplayBuffer) -> None:
+    for field in buffer.fields.values():
+        field.uniform_() if field.is_floating_point() else field.fill_(field is buffer.is_transition)
+    buffer.newest.fill_(buffer.rows - 1)
 
 
-def add(ring: Ring, steps: int) -> None:
-    obs, no = {name: torch.rand(ENVS, *field.shape[1:]) for name, field in ring.obs.items()}, torch.zeros(ENVS).bool()
-    step = Transition(obs, torch.rand(ENVS, ring.action.shape[1]), torch.rand(ENVS), obs, no, no, ~no)
+def add(buffer: ReplayBuffer, steps: int) -> None:
+    obs, no = {name: torch.rand(ENVS, *field.shape[1:]) for name, field in buffer.obs.items()}, torch.zeros(ENVS).bool()
+    step = Transition(obs, torch.rand(ENVS, buffer.action.shape[1]), torch.rand(ENVS), obs, no, no, ~no)
     for _ in range(steps // ENVS):
-        ring.add(step)
+        buffer.add(step)
 
 
 def timed_save(agent: supple.Agent, run_dir: Path) -> tuple[float, float]:
@@ -54,18 +54,18 @@ def timed_save(agent: supple.Agent, run_dir: Path) -> tuple[float, float]:
 def measure(observations: int, actions: int, capacity: int, repeats: int, run_dir: Path) -> dict[str, object]:
     spaces = supple.Spaces(*(gymnasium.spaces.Box(-1, 1, (size,)) for size in (observations, actions)), ENVS)
     with supple.Agent(spaces, run_dir=run_dir, device="cpu", compile=False, replay={"capacity": capacity}) as agent:
-        ring = agent._loop.trainer.ring
-        fill(ring)
+        buffer = agent._trainer.replay.buffer
+        fill(buffer)
         resident = resident_bytes()
         saves = {capacity: [timed_save(agent, run_dir)]}
         for new in (capacity // 5, capacity // 20, capacity // 100, 0):
             for _ in range(repeats):
-                add(ring, new)
+                add(buffer, new)
                 saves.setdefault(new, []).append(timed_save(agent, run_dir))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     medians = {new: [statistics.median(column) for column in zip(*runs, strict=True)] for new, runs in saves.items()}
     return {
-        "replay MB": round(ring.slots * ring.bytes_per_step / 1e6),
+        "replay MB": round(buffer.slots * buffer.bytes_per_step / 1e6),
         "resident MB before any save": round(resident / 1e6),
         "peak MB": round(peak / 1e6),
         "added to the peak, %": round(100 * (peak / resident - 1), 1),

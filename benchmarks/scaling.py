@@ -57,7 +57,7 @@ def intake(shape, dtype, envs):
     settings = {"env_kwargs": {"shape": shape, "dtype": dtype}, "updates_per_step": 0, "replay.capacity": 20_000}
     with supple.Agent(Free, workers=1, num_envs=envs, **settings, **QUIET) as agent:
         agent.learn(100 * envs)
-        (worker,), steps = agent._loop.envs.pool.workers, 1000 * envs
+        (worker,), steps = agent._state.source.pool.workers, 1000 * envs
         received, started = worker.bytes, time.process_time()
         agent.learn(steps)
         rate, size = steps / (time.process_time() - started), (worker.bytes - received) / steps

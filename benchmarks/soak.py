@@ -21,8 +21,8 @@ import tyro
 
 import supple
 from supple.agent import Agent
-from supple.replay import ring
-from supple.train.loop import Loop
+from supple.replay import buffer
+from supple.train.saving import Saver
 
 RESULTS = Path(__file__).parent / "results"
 STEPS_A_KILL = 120
@@ -69,17 +69,17 @@ class Life(supple.Callback):
         self.enter("training", run.step_count)
 
     def live(self) -> None:
-        save = Loop.save
+        save = Saver.save
 
-        def watched_save(loop: Loop) -> None:
-            self.enter("saving", loop.step_count)
+        def watched_save(saver: Saver) -> None:
+            self.enter("saving", saver.state.trainer.clock.now)
             started = time.perf_counter()
-            save(loop)
+            save(saver)
             self.save_seconds.value = time.perf_counter() - started
-            self.enter("training", loop.step_count)
+            self.enter("training", saver.state.trainer.clock.now)
 
-        Loop.save = watched_save
-        ring.CHUNK_BYTES = 8192  # so that checkpoints share chunks, as they do with a large replay
+        Saver.save = watched_save
+        buffer.CHUNK_BYTES = 8192  # so that checkpoints share chunks, as they do with a large replay
         warnings.simplefilter("error", supple.SuppleWarning)  # a fallback or a cut episode is a failure here
         self.enter("resuming", 0)
         options = {"run_dir": self.run_dir, "resume": True, "callbacks": [self], "steps": self.steps}

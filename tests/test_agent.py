@@ -1,4 +1,6 @@
 import csv
+import gc
+import weakref
 
 import gymnasium
 import numpy as np
@@ -17,6 +19,33 @@ def test_learn_advances_a_running_total():
     assert agent.learn().step_count == 18
     with pytest.raises(supple.SuppleError, match="needs a number of steps"):
         tiny(Sampled()).learn()
+
+
+def test_history_is_the_rows_of_the_csv_file_and_a_row_omits_what_it_lacks(tmp_path):
+    with tiny(Sampled, run_dir=tmp_path, log_every=10, eval_every=30, eval_episodes=1) as agent:
+        assert agent.history() == []
+        rows = agent.learn(40).history()
+    with (tmp_path / "metrics.csv").open() as file:
+        written = [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
+    assert rows == [pytest.approx(row, rel=1e-5) for row in written]
+    assert [("train/critic_loss" in row, "eval/mean_reward" in row) for row in rows] == [
+        (False, False),
+        (False, False),
+        (True, True),
+        (True, False),
+    ]
+    assert supple.Agent.load(tmp_path, Sampled).history() == rows
+
+
+def test_a_dropped_agent_frees_its_replay_at_once():
+    agent = tiny(Sampled(), "sprint", callbacks=[supple.Callback()]).learn(30)
+    replay = weakref.ref(trainer_of(agent).replay.buffer.action)
+    gc.disable()
+    try:
+        del agent
+        assert replay() is None
+    finally:
+        gc.enable()
 
 
 def test_overlapping_gives_the_same_run_however_it_is_cut_into_calls(tmp_path):
@@ -75,9 +104,9 @@ def test_evaluating_with_no_second_copy_borrows_the_instance_and_cuts_its_episod
     agent = tiny(Counter(length=4)).learn(2)
     result = agent.evaluate(2)
     assert (result.returns, result.lengths, result.mean_return, result.success_rate) == ([50, 90], [4, 4], 70, None)
-    ring = trainer_of(agent.learn(1)).ring
-    assert ring.obs["obs"][:5].tolist() == [[0, 0], [0, 1], [0, 2], [4, 0], [4, 1]]
-    assert ring.is_transition[:5].tolist() == [True, True, False, True, False]
+    buffer = trainer_of(agent.learn(1)).replay.buffer
+    assert buffer.obs["obs"][:5].tolist() == [[0, 0], [0, 1], [0, 2], [4, 0], [4, 1]]
+    assert buffer.is_transition[:5].tolist() == [True, True, False, True, False]
 
 
 def test_the_users_own_loop_stores_the_executed_action_and_runs_the_updates_due():
@@ -89,8 +118,8 @@ def test_the_users_own_loop_stores_the_executed_action_and_runs_the_updates_due(
         next_obs, reward, terminated, truncated, _ = env.step(executed := np.float32([1, 4]))
         agent.observe(obs, executed, reward, next_obs, terminated, truncated)
         obs = env.reset()[0] if truncated else next_obs
-    ring = trainer_of(agent).ring
-    assert ring.action[ring.is_transition].tolist() == [[-0.5, 1]] * 30
+    buffer = trainer_of(agent).replay.buffer
+    assert buffer.action[buffer.is_transition].tolist() == [[-0.5, 1]] * 30
     assert [agent.update(max_updates=2)["train/n_updates"], agent.update()["train/n_updates"], agent.update()] == [
         2,
         5,
@@ -104,8 +133,8 @@ def test_an_obs_that_is_not_the_previous_next_obs_cuts_the_trajectory():
     agent = tiny(supple.Spaces(Constant.observation_space, Constant.action_space, 2), n_step=5, gamma=1)
     agent.observe([[0], [0]], [[0], [0]], [1, 10], [[1], [1]], False, False)
     agent.observe([[1], [7]], [[0], [0]], [2, 20], [[2], [8]], False, False)
-    assert set(trainer_of(agent).sampler.sample(1)[0].reward.flatten().tolist()) <= {0, 3, 2, 10, 20}
-    assert trainer_of(agent).ring.newest.tolist() == [2, 3]
+    assert set(trainer_of(agent).replay.sample(1)[0].reward.flatten().tolist()) <= {0, 3, 2, 10, 20}
+    assert trainer_of(agent).replay.buffer.newest.tolist() == [2, 3]
 
 
 @pytest.mark.parametrize("settings", [{}, {"history": 2}])

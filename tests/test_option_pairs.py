@@ -1,4 +1,4 @@
-"""Any two options work together or are refused by the table. Working means: train, save, load, go on bit for bit."""
+"""Any two options work together or are refused with a reason. Working means: train, save, load, go on bit for bit."""
 
 import itertools
 import random
@@ -9,18 +9,13 @@ import pytest
 from gymnasium import spaces
 
 import supple
-from supple.config.refusals import REFUSALS, Facts
-from supple.config.tree import as_tree, merge
-from supple.recipes import RECIPES, Task
+from supple.config.tree import merge
+from supple.recipes import RECIPES
 from tests.support.agents import TINY, same_weights
 from tests.support.envs import Sampled
 from tests.train.test_user_code import Network
 
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
-
-
-BASES = {name: as_tree(recipe.build(Task(2, False, False, 0.0))) for name, recipe in RECIPES.items()}
-BASES = {name: merge(base, {"temperature.entropy_ratio": None}) for name, base in BASES.items()}
 
 
 def identity(obs, action):
@@ -122,19 +117,31 @@ def settings_of(row):
     return reduce(merge, (OPTIONS[option][choice] for option, choice in row), base)
 
 
+# Listed here, and not taken from the table of refusals, so that a refusal which is added or lost shows here.
+DETERMINISTIC = [("recipe", "td3"), ("recipe", "ddpg")]
+MEMORY = [("recipe", "recurrent_sac"), ("time", "memory"), ("time", "lstm")]
+HISTORY = [("time", "history"), ("time", "read")]
+CONFLICTS = [  # each of the first with each of the second, and words of the reason
+    ([("action", "discrete")], DETERMINISTIC, "needs continuous actions"),
+    ([("action", "discrete")], [("noise", "mix")], "noise need continuous actions"),
+    (MEMORY, HISTORY, "already holds the past"),
+    (MEMORY, [("observation", "goal"), ("observation", "redrawn goal")], "relabels single steps"),
+    ([("precision", "bf16")], [*MEMORY, ("time", "read"), ("observation", "list")], "runs in float32"),
+    ([("head", "huber")], [("recipe", "tqc"), ("recipe", "fast_sac")], "is the scalar head's"),
+    ([("recipe", "tqc")], [("head", "categorical")], "drops quantiles"),
+    ([("recipe", "redq")], [("rule", "one")], "cannot be larger than"),
+    ([("recipe", "ddpg")], [("rule", "subset")], "cannot be larger than"),
+    ([("recipe", "droq")], [("code", "modules")], "belongs to the built-in layers"),
+]
+REASONS = {frozenset(pair): words for *sides, words in CONFLICTS for pair in itertools.product(*sides)}
+
+
 def is_refused(row):
-    settings = settings_of(row)
-    config = supple.Config(**merge(BASES[settings.get("recipe", "sac")], settings))
-    has = settings.get("env_kwargs", {})
-    facts = Facts("action_space" in has, "cars" in has.get("observation_space", spaces.Dict()).spaces, 2)
-    config = config.model_copy(
-        update={"schedule_steps": config.steps, "critic": config.critic.model_copy(update={"atoms": 5})}
-    )
-    return any(applies(config, facts) for applies, _ in REFUSALS)
+    return any(frozenset(pair) in REASONS for pair in itertools.combinations(row, 2))
 
 
 def covering_rows():
-    """Rows that the table accepts and that hold every pair between them, and the pairs that no such row can hold."""
+    """Rows without a conflict that hold every other pair between them, and the pairs that conflict."""
     choices = [(option, choice) for option in OPTIONS for choice in OPTIONS[option]]
     uncovered = [pair for pair in itertools.combinations(choices, 2) if pair[0][0] != pair[1][0]]
     refused = [pair for pair in uncovered if is_refused(pair)]
@@ -178,10 +185,9 @@ def test_options_train_save_load_and_resume_together(row, tmp_path):
 
 
 @pytest.mark.parametrize("pair", REFUSED_PAIRS, ids=name)
-def test_the_other_pairs_are_refused_at_construction_by_the_table(pair):
-    with pytest.raises(supple.SuppleError) as refusal:
+def test_the_other_pairs_are_refused_at_construction_with_the_reason(pair):
+    with pytest.raises(supple.SuppleError, match=REASONS[frozenset(pair)]):
         supple.Agent(Judged, **{"recipe": "sac"} | settings_of(pair))
-    assert set(str(refusal.value).splitlines()) <= {reason for _, reason in REFUSALS}
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_a_run_that_moves_to_a_robot_makes_one_copy_and_never_repeats_actions(si
 
 
 def test_act_answers_its_own_observation_after_an_overlapped_run(simulated):
-    ahead = trainer_of(simulated).actions.to_env(trainer_of(simulated).action_ahead)
+    ahead = trainer_of(simulated).actions.to_env(simulated._state.schedule.action_ahead)
     assert (simulated.act(np.ones((4, 3))) != ahead.numpy()).all()
 
 
@@ -80,4 +80,4 @@ def test_evaluating_in_the_wrapped_training_environment_cuts_its_episode():
     env = Counter(length=4)
     agent = tiny(env, wrappers=[gymnasium.Wrapper]).learn(2)
     agent.evaluate(1, env)
-    assert trainer_of(agent.learn(1)).ring.is_transition[:4].tolist() == [True, True, False, True]
+    assert trainer_of(agent.learn(1)).replay.buffer.is_transition[:4].tolist() == [True, True, False, True]

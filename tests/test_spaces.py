@@ -51,7 +51,7 @@ def test_the_environment_gets_its_own_dtype_and_shape(space):
 
 def test_a_dict_of_everything_trains_saves_and_loads(tmp_path):
     agent = tiny(Sampled(NESTED), normalize_observations=True).learn(30)
-    assert trainer_of(agent).ring.obs["view"].dtype == torch.uint8
+    assert trainer_of(agent).replay.buffer.obs["view"].dtype == torch.uint8
     agent.policy.save(tmp_path / "policy")
     policy = supple.load_policy(tmp_path / "policy")
     assert policy.spaces.observation_space == NESTED
@@ -84,7 +84,7 @@ def test_an_actor_that_is_told_to_read_a_privileged_group_needs_it():
 
 def test_a_group_that_nobody_reads_may_be_of_any_kind_and_is_not_stored():
     space, only = spaces.Dict({"state": VECTOR, "mission": spaces.Text(5)}), {"observations": "state"}
-    assert list(trainer_of(tiny(Sampled(space), actor=only, critic=only).learn(24)).ring.obs) == ["state"]
+    assert list(trainer_of(tiny(Sampled(space), actor=only, critic=only).learn(24)).replay.buffer.obs) == ["state"]
 
 
 @pytest.mark.parametrize(

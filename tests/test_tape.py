@@ -1,18 +1,12 @@
 """A tape gives what its function would, bit for bit."""
 
 import copy
-import gc
-import weakref
 
 import pytest
 import torch
-from gymnasium import spaces
 
 from supple import tape
-from supple.data import leaves
 from supple.tape import Tape, twins
-from tests.support.agents import same_weights, tiny, trainer_of
-from tests.support.envs import Sampled
 
 
 def operands(seed):
@@ -115,47 +109,3 @@ def test_a_copy_writes_to_its_own_tensors():
         counter(torch.ones(1))
     twin = copy.deepcopy(counter)
     assert (twin(torch.ones(1)), twin(torch.ones(1)), float(counter.total)) == (4, 5, 3)
-
-
-MIXED = spaces.Dict(
-    {
-        "state": spaces.Box(-1, 1, (3,)),
-        "gear": spaces.Discrete(3),
-        "cars": spaces.Sequence(spaces.Box(-1, 1, (2,))),
-        "view": spaces.Box(0, 255, (6, 6, 3), "uint8"),
-    }
-)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "env_kwargs", "settings"),
-    [
-        ("sprint", {}, {}),
-        ("sac", {"action_space": spaces.Discrete(3)}, {"history": 3}),
-        ("sprint", {"observation_space": MIXED}, {"images": {"channels": [2], "features": 3}}),
-        ("recurrent_sac", {}, {"recurrent": {"size": 3, "length": 2, "burn_in": 1}}),
-    ],
-)
-def test_a_run_is_the_same_without_tapes(recipe, env_kwargs, settings, monkeypatch):
-    def train():
-        return tiny(Sampled, recipe, env_kwargs=env_kwargs, num_envs=3, replay={"capacity": 36}, **settings).learn(60)
-
-    taped = train()
-    trainer = trainer_of(taped)
-    for own in (trainer.storing, trainer.sampler.tape):
-        assert any(isinstance(recording, tape.Recording) for recording in own.recordings.values())
-    monkeypatch.setattr(tape, "MOST_FORMS", 0)
-    plain = train()
-    assert same_weights(taped, plain)
-    assert all(map(torch.equal, leaves(trainer.ring.fields), leaves(trainer_of(plain).ring.fields)))
-
-
-def test_tapes_do_not_keep_a_dropped_agents_replay():
-    agent = tiny(Sampled(), "sprint").learn(30)
-    replay = weakref.ref(trainer_of(agent).ring.action)
-    gc.disable()
-    try:
-        del agent
-        assert replay() is None
-    finally:
-        gc.enable()

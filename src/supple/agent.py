@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from supple import storage
+from supple.collect.rollouts import Evaluation
 from supple.config import Config
 from supple.config.tree import Tree, merge
 from supple.config.yaml_file import dump_settings
@@ -24,13 +25,12 @@ from supple.runs.folder import RunFolder, checkpoints_at, is_of_a_run, locked
 from supple.runs.metrics import MetricFiles
 from supple.runs.names import CONFIG
 from supple.spaces import Groups, Spaces
-from supple.train import demonstrations, own_loop, snapshots
-from supple.train.asking import asked_settings
+from supple.train import demonstrations, saving
 from supple.train.callbacks import Callback, Callbacks
-from supple.train.evaluation import Evaluation, evaluate
 from supple.train.joining import join_ranks
 from supple.train.loop import Loop
-from supple.train.setup import new_setup, open_for_evaluation, stored_setup
+from supple.train.resolve import asked_settings, new_setup, stored_setup
+from supple.train.state import TrainingState
 
 AnyPath = str | PathLike[str]
 
@@ -120,44 +120,50 @@ class Agent:
                     else new_setup(env, asked, eval_env, ranks, fit)
                 )
                 undo.callback(setup.close)
-                with snapshots.within_its_size(checkpoint, setup.config):
-                    self._loop = loop = Loop(setup, callbacks, folder)
+                with saving.within_its_size(checkpoint, setup.config):
+                    state = TrainingState(setup, callbacks, folder)
                 if source and checkpoint:
-                    snapshots.restore(loop, source, checkpoint)
+                    saving.restore(state, source, checkpoint)
                 elif fill is not None:  # another library's weights
-                    fill(loop.trainer.learner)
-                elif loop.config.init_from:
-                    snapshots.start_from(loop.trainer.learner, setup.spaces, Path(loop.config.init_from))
-            join_ranks(loop.trainer)
+                    fill(state.trainer.learner)
+                elif state.config.init_from:
+                    saving.start_from(state.trainer.learner, setup.spaces, Path(state.config.init_from))
+            join_ranks(state.trainer)
             if folder is not None:
-                ranks.on_first(lambda: _take_up(folder, loop, resumes=source is folder.checkpoints))
+                ranks.on_first(lambda: _take_up(folder, state, resumes=source is folder.checkpoints))
                 weakref.finalize(self, folder.release)
             undo.pop_all()
+        self._state, self._trainer, self._saver = state, state.trainer, saving.Saver(state, folder)
+        self._loop = Loop(state, self._saver)
         self._saves: dict[Path, Checkpoints] = {}
         self._is_closed = False
 
     @property
     def config(self) -> Config:
-        return self._loop.config
+        return self._state.config
 
     @property
     def step_count(self) -> int:
-        return self._loop.step_count
+        return self._trainer.clock.now
 
     @property
     def metrics(self) -> dict[str, list[float]]:
-        """Each metric's logged values so far."""
-        return self._loop.journal.history.columns()
+        """Each metric's logged values so far. To line them up by step, use `history`."""
+        return self._state.logger.history.columns()
+
+    def history(self) -> list[dict[str, float]]:
+        """The rows of `metrics.csv` so far, with or without a run folder. A row leaves out the metrics it lacks."""
+        return list(self._state.logger.history.rows())
 
     @property
     def policy(self) -> Policy:
         """Only what acts. It shares the agent's weights, so it changes as the agent learns."""
-        return self._loop.policy
+        return self._trainer.policy
 
     @property
     def learner(self) -> Learner:
         """Provisional: the networks, their targets and their optimisers."""
-        return self._loop.trainer.learner
+        return self._trainer.learner
 
     def learn(self, steps: int | None = None) -> Self:
         """Takes that many more steps; without `steps`, runs to the `steps` setting, or to `stop_at_return`."""
@@ -165,7 +171,7 @@ class Agent:
         if steps is None and self.config.steps is None:
             raise SettingError("`learn` needs a number of steps: pass one, or set `steps`.")
         more = Config(steps=steps).steps
-        goal = self.config.steps if more is None else self.step_count - self._loop.surplus + more
+        goal = self.config.steps if more is None else self.step_count - self._trainer.clock.surplus + more
         assert goal is not None
         score, enough = self.policy.score, self.config.stop_at_return
         if more is None and score is not None and enough is not None and score >= enough:
@@ -182,7 +188,7 @@ class Agent:
 
     def value(self, obs: Any, action: Any) -> Any:
         """Each critic's soft value, as [critics, batch], in the environment's reward units."""
-        trainer = self._loop.trainer
+        trainer = self._trainer
         tensors, is_batch, device = trainer.learner.critic.encoder.groups.read(obs)
         taken = trainer.actions.read(action, len(next(iter(tensors.values()))), is_batch).to(trainer.device)
         values = trainer.learner.value(to_device(tensors, trainer.device), trainer.actions.from_env(taken))
@@ -195,27 +201,22 @@ class Agent:
 
         Where there is no second environment, it borrows the training one, whose unfinished episodes are cut.
         """
-        loop = self._loop
         seed = derive_seed(self.config.seed, "evaluate", self.step_count) if seed is None else Config(seed=seed).seed
-        with self._threads(), ExitStack() as stack:
-            if env is None:
-                self._refuse_if_closed()
-                return loop.envs.evaluate(self.policy, episodes, seed, deterministic)
-            if getattr(env, "unwrapped", env) is getattr(loop.env, "unwrapped", loop.env):
-                loop.envs.lend()
-            envs = open_for_evaluation(env, loop.trainer.spaces, self.config)
-            stack.callback(envs.close)
-            return evaluate(self.policy, envs, episodes, seed, deterministic)
+        with self._threads():
+            if env is not None:
+                return self._state.evaluator.evaluate_in(env, episodes, seed, deterministic)
+            self._refuse_if_closed()
+            return self._state.evaluator.evaluate(episodes, seed, deterministic)
 
     def act(self, obs: Any, *, episode_start: Any = None) -> Any:
         """An exploring action, for your own loop. An episode that `observe` saw end starts anew by itself."""
-        trainer = self._loop.trainer
+        trainer = self._trainer
         tensors, is_batch, device = self._read(self.policy.groups, obs)
         starts = None if episode_start is None else read_flags(episode_start, trainer.spaces.num_envs, trainer.device)
         with self._threads():
-            return trainer.actions.answer(
-                trainer.actions.to_env(own_loop.act(self._loop, tensors, starts)), is_batch, device
-            )
+            if starts is not None:
+                self._state.cut(starts)
+            return trainer.actions.answer(self._state.manual.act(tensors, starts), is_batch, device)
 
     def observe(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, *, demo: Any = False
@@ -226,7 +227,7 @@ class Agent:
         environment, the step is also kept as a demonstration.
         """
         self._refuse_if_closed()
-        trainer, rows = self._loop.trainer, self._loop.trainer.spaces.num_envs
+        trainer, rows = self._trainer, self._trainer.spaces.num_envs
         before, is_batch, _ = self._read(trainer.groups, obs)
         device = next(iter(before.values())).device
         after = to_device(self._read(trainer.groups, next_obs)[0], device)
@@ -241,7 +242,9 @@ class Agent:
         with self._threads():
             if demo is not False:
                 demonstrations.add_steps(trainer, before, taken, step, read_flags(demo, rows, device))
-            own_loop.observe(self._loop, before, taken, step)
+            self._state.source.interrupt()
+            self._saver.has_unsaved_observations = True
+            self._loop.record(self._state.manual.observe(before, taken, step))
 
     def add_demonstrations(self, source: str | Iterable[Any]) -> None:
         """Keeps episodes for good, and takes `replay.demo_fraction` of each batch from them.
@@ -250,61 +253,60 @@ class Agent:
         `rewards` and `terminations`, as keys or attributes.
         """
         self._refuse_if_closed()
-        with self._loop.ranks.all_or_none():
-            demonstrations.add_episodes(self._loop.trainer, source)
-        self._loop.trainer.take_first_ranks_weights()  # the normalisers, where the ranks were given other episodes
-        self._loop.has_unsaved_observations = True
+        with self._state.ranks.all_or_none():
+            demonstrations.add_episodes(self._trainer, source)
+        self._trainer.take_first_ranks_weights()  # the normalisers, where the ranks were given other episodes
+        self._saver.has_unsaved_observations = True
 
     def update(self, *, max_updates: int | None = None) -> dict[str, float]:
         """Runs the updates that are due, then any logging, evaluation and saving. Returns those updates' metrics."""
         self._refuse_if_closed()
-        loop, updater = self._loop, self._loop.trainer.updater
-        count = loop.trainer.updates_due()
+        state, updater = self._state, self._trainer.updater
+        count = state.schedule.updates_due()
         count = count if max_updates is None else max(min(count, max_updates), 0)
         before = {name: sums.clone() for name, sums in updater.sums().items()}
         with self._threads():
-            loop.update(count)
+            state.schedule.update(count)
             metrics = updater.metrics(self.step_count, before) if count else {}
-            loop.is_stopping = False  # there is no loop of supple's to stop
-            loop.do_what_is_due()
-            loop.ranks.agree()
+            state.stop.is_agreed = False  # there is no loop of supple's to stop
+            self._loop.do_what_is_due()
+            state.ranks.agree()
         return metrics
 
     def save(self, path: AnyPath, *, replay: bool = True, optimizers: bool = True) -> None:
         """Writes, into the folder `path`, everything needed to go on. Saving there again writes only what is new."""
-        target, folder = Path(path).resolve(), self._loop.folder
+        target, folder = Path(path).resolve(), self._saver.folder
         if folder and not self._is_closed and target in (folder.path.resolve(), folder.checkpoints.folder.resolve()):
-            return self._loop.save(replay=replay, optimizers=optimizers)
+            return self._saver.save(replay=replay, optimizers=optimizers)
         if is_of_a_run(target):
             raise FileError(f"{target} belongs to a run that this agent does not hold. Choose another folder.")
         with ExitStack() as stack:
-            self._loop.ranks.on_first(lambda: stack.enter_context(locked(target)))
-            self._loop.save(self._saves.setdefault(target, Checkpoints(target)), replay=replay, optimizers=optimizers)
+            self._state.ranks.on_first(lambda: stack.enter_context(locked(target)))
+            self._saver.save(self._saves.setdefault(target, Checkpoints(target)), replay=replay, optimizers=optimizers)
 
     def close(self) -> None:
         """Saves what the run folder lacks, frees it, and closes the environments that supple made."""
-        loop = self._loop
         if self._is_closed:
             return
         self._is_closed = True
         with ExitStack() as stack:
-            stack.callback(loop.envs.close)
-            if loop.folder is not None:
-                stack.callback(loop.folder.release)
-                if loop.has_unsaved_observations:
-                    loop.log_remainder()
-                    loop.save_at_the_end()
+            stack.callback(self._state.close)
+            if self._saver.folder is not None:
+                stack.callback(self._saver.folder.release)
+                if self._saver.has_unsaved_observations:
+                    self._state.logger.log_remainder()
+                    self._saver.save_at_the_end()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         # Saving takes all ranks, and the others know nothing of this error.
-        self._loop.has_unsaved_observations &= self._loop.ranks.is_in_step(error)
+        self._saver.has_unsaved_observations &= self._state.ranks.is_in_step(error)
         self.close()
 
     def _threads(self) -> Any:
-        return using_threads(self._loop.trainer.machine.threads)
+        return using_threads(self._trainer.machine.threads)
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
@@ -312,16 +314,16 @@ class Agent:
 
     def _read(self, groups: Groups, obs: Any) -> tuple[Obs, bool, torch.device | None]:
         tensors, is_batch, device = groups.read(obs)
-        rows, expected = len(tensors[groups[0].name]), self._loop.trainer.spaces.num_envs
+        rows, expected = len(tensors[groups[0].name]), self._trainer.spaces.num_envs
         if rows != expected:
             raise SpaceError(f"The observation is for {rows} environments, but the agent has num_envs={expected}.")
         return tensors, is_batch, device
 
 
-def _take_up(folder: RunFolder, loop: Loop, *, resumes: bool) -> None:
+def _take_up(folder: RunFolder, state: TrainingState, *, resumes: bool) -> None:
     folder.claim()
     if not resumes and folder.checkpoints.manifests():
         folder.refuse_if_used()  # by a run that came and went while the environments were opened
-    loop.journal.best = folder.best_score() if resumes else None
-    storage.write_atomically(folder.path / CONFIG, dump_settings(loop.config, loop.trainer.machine.to_stored()))
-    loop.journal.history.files = MetricFiles(folder.path, loop.journal.history)
+    state.logger.best = folder.best_score() if resumes else None
+    storage.write_atomically(folder.path / CONFIG, dump_settings(state.config, state.trainer.machine.to_stored()))
+    state.logger.history.files = MetricFiles(folder.path, state.logger.history)

@@ -1,4 +1,4 @@
-"""What flows between the parts: environment ─Step─▶ trainer ─Transition─▶ replay ─Batch─▶ learner."""
+"""What flows between the parts: environment ─Step─▶ source, trainer ─Transition─▶ replay ─Batch─▶ learner."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar

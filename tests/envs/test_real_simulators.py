@@ -51,7 +51,7 @@ def test_mjlab(auto_reset, for_rsl_rl):
     agent = learn_two_episodes(
         RslRlVecEnvWrapper(env) if for_rsl_rl else env, final=not auto_reset, action_bounds=(-1, 1)
     )
-    assert list(trainer_of(agent).ring.obs) == ["actor", "critic"]
+    assert list(trainer_of(agent).replay.buffer.obs) == ["actor", "critic"]
     assert_episodes_of_five(agent, "critic", final=not auto_reset)
 
 

@@ -42,7 +42,7 @@ def bounded(env, **settings):
 def test_replay_holds_the_true_transitions(name):
     agent = bounded(WITH_FINAL[name]()).learn(STEPS)
     assert (agent.step_count, agent.config.num_envs) == (STEPS, 3)
-    for group in trainer_of(agent).ring.obs:
+    for group in trainer_of(agent).replay.buffer.obs:
         sim.assert_true_replay(agent, group)
     sim.assert_whole_episodes(agent.evaluate(6))
 
@@ -52,7 +52,7 @@ def test_time_outs_without_a_final_observation_are_left_out_with_one_warning(nam
     with pytest.warns(supple.SuppleWarning, match="no final observation") as caught:
         agent = bounded(WITHOUT_FINAL[name]()).learn(STEPS)
     assert len(caught) == 1
-    for group in trainer_of(agent).ring.obs:
+    for group in trainer_of(agent).replay.buffer.obs:
         sim.assert_true_replay(agent, group, final=False)
     sim.assert_whole_episodes(agent.evaluate(6))
 

@@ -54,7 +54,7 @@ class Altered(gymnasium.vector.VectorEnv):
 def test_replay_holds_the_same_transitions_in_each_autoreset_mode(mode, wrap):
     # Without `copy`, a vector writes each observation over the last.
     agent = tiny(SyncVectorEnv(counters(wrap), copy=False, autoreset_mode=mode)).learn(STEPS)
-    for group in trainer_of(agent).ring.obs:
+    for group in trainer_of(agent).replay.buffer.obs:
         sim.assert_true_replay(agent, group)
     assert agent.step_count == sum(map(len, sim.stored_transitions(agent)))
     sim.assert_whole_episodes(agent.evaluate(6))
@@ -169,7 +169,7 @@ def test_an_unusable_envpool_is_refused(make, settings, message):
 @pytest.mark.parametrize("wrap", [Monitor, as_dict, as_tuple])
 def test_stable_baselines(wrap):
     agent = tiny(DummyVecEnv(counters(wrap))).learn(STEPS)
-    for group in trainer_of(agent).ring.obs:
+    for group in trainer_of(agent).replay.buffer.obs:
         sim.assert_true_replay(agent, group)
     sim.assert_whole_episodes(agent.evaluate(6))
 

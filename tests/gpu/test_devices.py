@@ -53,7 +53,9 @@ def test_compiled_and_captured_updates_equal_eager_ones(device, stage, recipe):
     assert all(graph.runner for graph in trainer_of(compiled).updater.graphs.values())
     assert trainer_of(compiled).updater.is_compiled
     torch.testing.assert_close(weights(compiled), weights(eager.learn()), atol=1e-4, rtol=1e-3)
-    torch.testing.assert_close(trainer_of(compiled).ring.action, trainer_of(eager).ring.action, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        trainer_of(compiled).replay.buffer.action, trainer_of(eager).replay.buffer.action, atol=1e-3, rtol=0
+    )
     for name in ("actor.head.weight", "critic.head.weight", "target_critic.head.weight"):
         assert (weights(eager)[name] - before[name]).abs().max() > 1e-3
 
@@ -127,7 +129,7 @@ def test_simulator_replay_and_learner_may_each_be_anywhere(simulator, replay, le
     env = sim.ArrayEnv() if simulator == "arrays" else sim.TensorEnv(simulator)
     agent = tiny(env, device=learner, replay={"device": replay}, compile=COMPILES and learner == "cuda", **FAST_SAC)
     agent.learn(60)
-    assert (trainer_of(agent).ring.action.device.type, agent.policy.device.type) == (replay, learner)
+    assert (trainer_of(agent).replay.buffer.action.device.type, agent.policy.device.type) == (replay, learner)
     assert_learned(agent, 20)
     sim.assert_true_replay(agent)
     assert agent.metrics["time/episodes"] == [sum(20 // length for length in sim.LENGTHS)]

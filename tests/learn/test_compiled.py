@@ -52,7 +52,7 @@ def test_sprint_compiles_each_kind_of_update_once_agrees_with_eager_and_is_cache
     assert len(traces) == len(list((tmp_path / "cache").glob("*.pt2"))) == 2  # with and without the actor
 
     trainer = trainer_of(compiled)
-    inputs = (trainer.sampler.sample(1)[0], trainer.updater.draw_noise(128), trainer.updater.rates(0))
+    inputs = (trainer.replay.sample(1)[0], trainer.updater.draw_noise(128), trainer.updater.rates(0))
     runner, tensors = trainer.updater.graph(True, True).runner, [tensor.contiguous() for tensor in leaves(inputs)]
     assert lets_another_thread_run(lambda: runner(tensors)())
 
@@ -88,7 +88,7 @@ def test_an_operation_with_no_c_entry_runs_through_pytorchs_loader(tmp_path, mon
 )
 def test_each_recipe_is_one_graph_that_does_what_the_eager_update_does(recipe, env, settings):
     traced, eager = (trainer_of(tiny(Sampled(**env), recipe, **settings).learn(20)) for _ in range(2))
-    inputs = (traced.sampler.sample(1)[0], traced.updater.draw_noise(16), traced.updater.rates(20))
+    inputs = (traced.replay.sample(1)[0], traced.updater.draw_noise(16), traced.updater.rates(20))
     graph = traced.updater.graph(True, True)
     torch.compiler.reset()
     torch.compile(graph.trace(*inputs), fullgraph=True, backend="eager")(*graph.state, *leaves(inputs))

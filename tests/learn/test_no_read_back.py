@@ -62,7 +62,7 @@ def meta(monkeypatch):
     monkeypatch.setattr(machine, "_has", lambda device: True)
     monkeypatch.setattr(machine, "_missing_compiler", lambda device: None)
     # Checking a mirror against the bounds reads them, once, as the agent is made.
-    monkeypatch.setattr("supple.replay.symmetry._check_bounds", lambda *arguments: None)
+    monkeypatch.setattr("supple.replay.augment._check_bounds", lambda *arguments: None)
 
 
 def learn_on_meta(env, **settings):
@@ -79,8 +79,7 @@ def learn_on_meta(env, **settings):
 @pytest.mark.parametrize(("name", "compile"), [*((name, False) for name in SETTINGS), ("fast_sac", True)])
 def test_the_loop_reads_nothing_back(name, compile):
     trainer = learn_on_meta(sim.TensorEnv("meta"), compile=compile, **SETTINGS[name])
-    assert (trainer.step_count, trainer.updater.count, trainer.updater.is_compiled) == (18, 5, compile)
-    assert (trainer.explorer.actor is not trainer.learner.actor) == compile
+    assert (trainer.clock.now, trainer.updater.count, trainer.updater.is_compiled) == (18, 5, compile)
 
 
 @pytest.mark.usefixtures("meta")
@@ -120,7 +119,7 @@ def update_on_fake_tensors(**settings):
     trainer = trainer_of(tiny(sim.TensorEnv(), **settings).learn(9))
     with FakeTensorMode(allow_non_fake_inputs=True), Products() as products:
         for batch in trainer.batches(2):
-            trainer.updater(batch, trainer.step_count)
+            trainer.updater(batch, trainer.clock.now)
     return products.types
 
 

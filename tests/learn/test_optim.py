@@ -81,7 +81,7 @@ def test_the_loss_scale_grows_after_2000_good_steps_and_is_saved(tmp_path):
 def test_a_skipped_update_freezes_weights_moments_targets_and_is_counted(recipe):
     agent = tiny(Sampled(), recipe).learn(36)  # 8 updates, so the actor is due next
     trainer, stepper = trainer_of(agent), agent.learner.stepper("critic")
-    batch = trainer.sampler.sample(1)[0]
+    batch = trainer.replay.sample(1)[0]
     batch.obs["obs"][3] = torch.nan
     before, moments = weights(agent), copy.deepcopy(stepper.moments())
     trainer.updater(batch, 36)
@@ -98,7 +98,7 @@ def test_under_autocast_the_networks_are_cast_and_gamma_does_not_round(precision
     trainer, head = trainer_of(agent), agent.learner.target_critic.head
     head.weight.zero_()
     head.bias.fill_(1)
-    terms = trainer.updater(trainer.sampler.sample(1)[0], 0)
+    terms = trainer.updater(trainer.replay.sample(1)[0], 0)
     torch.testing.assert_close(terms["backup"].max(), torch.tensor(0.99), rtol=0, atol=1e-7)
     assert not same_weights(
         *(tiny(Sampled(), precision=name).learn(60).learner.critic.state_dict() for name in (precision, "float32"))

@@ -20,7 +20,7 @@ class Probe:
     def __init__(self, recipe="sac", **settings):
         self.agent = tiny(Sampled(), recipe, **settings).learn(20)
         self.learner, self.updater = self.agent.learner, trainer_of(self.agent).updater
-        self.batch = trainer_of(self.agent).sampler.sample(1)[0]
+        self.batch = trainer_of(self.agent).replay.sample(1)[0]
 
     def update(self):
         return self.updater(self.batch, 20)
@@ -144,8 +144,8 @@ def test_hidden_blocks_are_linear_norm_activation(norm):
 
 def test_observations_are_normalised_by_their_running_moments():
     agent = tiny(Sampled(), normalize_observations=True).learn(18)
-    ring = trainer_of(agent).ring
-    seen = ring.obs["obs"][ring.is_transition]
+    buffer = trainer_of(agent).replay.buffer
+    seen = buffer.obs["obs"][buffer.is_transition]
     expected = (seen - seen.mean(0)) / (seen.std(0, correction=0) + 0.01)
     for net in (agent.learner.actor, agent.learner.critic):
         torch.testing.assert_close(net.encoder({"obs": seen})[0], expected)

@@ -75,7 +75,7 @@ def test_acting_step_by_step_equals_the_training_pass(time, space, seed):
         next_obs, reward, _, ended, _ = env.step(action)
         agent.observe(obs, action, reward, next_obs, False, ended)
         obs, state = (env.reset()[0], None) if ended else (next_obs, state)
-    batch = trainer_of(agent).sampler.sample(1)[0]
+    batch = trainer_of(agent).replay.sample(1)[0]
     proposed = agent.learner.actor.propose(batch.obs, torch.zeros_like(batch.action)).action[0]
     torch.testing.assert_close(proposed[batch.weight > 0], batch.action[batch.weight > 0])
     assert ROWS not in batch.obs or batch.obs[ROWS].max() > 3
@@ -118,9 +118,9 @@ def test_the_actor_and_each_critic_have_a_recurrent_cell_of_their_own():
 @pytest.mark.parametrize("shape", [(12, 10, 3), (3, 12, 10), (12, 10)])
 def test_images_stay_uint8_once_each_and_only_the_critic_trains_their_encoder(shape):
     agent = tiny(Sampled(spaces.Box(0, 255, shape, np.uint8)), history=2).learn(30)
-    ring, learner = trainer_of(agent).ring, agent.learner
-    assert ring.obs["obs"].dtype == torch.uint8
-    assert ring.bytes_per_step == np.prod(shape) + 14
+    buffer, learner = trainer_of(agent).replay.buffer, agent.learner
+    assert buffer.obs["obs"].dtype == torch.uint8
+    assert buffer.bytes_per_step == np.prod(shape) + 14
     assert learner.actor.encoder.pixels["0"] is learner.critic.encoder.pixels["0"]
     assert any("pixels" in name for name in learner.stepper("critic").shapes)
     assert not any("pixels" in name for name in learner.stepper("actor").shapes)

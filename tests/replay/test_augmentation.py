@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 
 import supple
-from supple.data import PREVIOUS_ACTION, Random
-from supple.replay.shifts import shift_images
+from supple.data import PREVIOUS_ACTION, Batch, Random
+from supple.replay.augment import Shifts
 from supple.spaces import Group
 from tests.support.agents import tiny, trainer_of
 from tests.support.envs import Sampled
@@ -29,7 +29,7 @@ def mirror(obs, action):
 @pytest.mark.parametrize("time", [{}, {"history": 3}, {"recurrent": {"memory": True, "length": 4, "burn_in": 2}}])
 def test_every_batch_holds_its_samples_and_their_mirror_images(given, time):
     trainer = trainer_of(tiny(Sampled(OBS, ACTION), symmetry=[given], normalize_observations=True, **time).learn(30))
-    batch = trainer.sampler.sample(2)[1]
+    batch = trainer.replay.sample(2)[1]
     assert len(batch.weight) == 16
     for obs in (batch.obs, batch.next_obs):
         (policy, policy_image), (critic, critic_image) = obs["policy"].chunk(2), obs["critic"].chunk(2)
@@ -70,7 +70,11 @@ def test_shifts_reach_every_offset_and_move_a_samples_frames_as_one(shape):
     group = Group((), spaces.Box(0, 255, shape, np.uint8), 1)
     images = torch.zeros(600, 2, *shape, dtype=torch.uint8)
     (images.movedim(-1, 2) if group.channels_last else images)[..., 10, 10] = 255
-    shifted = shift_images(images, group, 4, Random(0, "test", torch.device("cpu")))
+    shifts, obs = Shifts([group], 4), {group.name: images}
+    offsets = shifts.draw(Random(0, "test", torch.device("cpu")), len(images))
+    batch = shifts.augment(Batch(obs, None, None, None, obs, None), offsets)
+    shifted = batch.obs[group.name]
+    assert not torch.equal(shifted, batch.next_obs[group.name])
     assert torch.equal(shifted[:, 0], shifted[:, 1])
     hits = (shifted.movedim(-1, 2) if group.channels_last else shifted).nonzero()[:, -2:]
     assert len(hits) == images.count_nonzero()

@@ -23,7 +23,7 @@ def episode(number, length=4, terminated=True):
 
 
 def batches(agent, count=1):
-    return trainer_of(agent).sampler.sample(count)
+    return trainer_of(agent).replay.sample(count)
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_a_faulty_episode_is_named_and_nothing_is_added(change, message):
     agent = tiny(Counter)
     with pytest.raises(supple.SuppleError, match=f"Demonstration 1 .*{message}"):
         agent.add_demonstrations([episode(0), episode(1) | change])
-    assert trainer_of(agent).sampler.demonstrations.used == 0
+    assert trainer_of(agent).replay.demonstrations.used == 0
 
 
 def test_a_dataset_that_is_missing_or_for_other_spaces_gets_a_message(dataset):

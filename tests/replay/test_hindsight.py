@@ -16,7 +16,7 @@ GAMMA = 0.9
 
 def sampled(env, steps, **settings):
     settings = {"replay.hindsight": 0.8, "gamma": GAMMA, "updates_per_step": 0, "batch_size": 2000} | settings
-    return trainer_of(tiny(env, **settings).learn(steps)).sampler.sample(2)[1]
+    return trainer_of(tiny(env, **settings).learn(steps)).replay.sample(2)[1]
 
 
 @pytest.mark.parametrize("kind", [Line, EndingLine])

@@ -14,7 +14,7 @@ import torch
 import supple
 from supple import storage
 from supple.errors import FileError
-from supple.replay import ring
+from supple.replay import buffer
 from supple.runs import checkpoints
 from supple.runs.checkpoints import Checkpoint
 from tests.support.agents import same_weights, tiny, weights
@@ -24,7 +24,7 @@ from tests.support.envs import Sampled
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(ring, "CHUNK_BYTES", 16 * 26)  # 16 steps of `Sampled`
+    monkeypatch.setattr(buffer, "CHUNK_BYTES", 16 * 26)  # 16 steps of `Sampled`
 
 
 def state_of(agent):
@@ -165,7 +165,7 @@ def test_a_save_writes_only_the_replay_that_is_new_also_after_a_resume(tmp_path)
 
 def test_a_large_replay_is_saved_in_chunks_of_at_most_64_mb(monkeypatch):
     monkeypatch.undo()
-    replay = ring.Ring({"camera": ((84, 84, 3), torch.uint8)}, 2, 10_000, 1, torch.device("cpu"))
+    replay = buffer.ReplayBuffer({"camera": ((84, 84, 3), torch.uint8)}, 2, 10_000, 1, torch.device("cpu"))
     replay.newest.fill_(9_999)
     sizes = [sum(tensor.nbytes for tensor in chunk.tensors.values()) for chunk in replay.chunks()]
     assert sum(sizes) == 10_000 * replay.bytes_per_step
@@ -174,7 +174,7 @@ def test_a_large_replay_is_saved_in_chunks_of_at_most_64_mb(monkeypatch):
 
 @pytest.mark.parametrize("envs", [1, 3, 20])
 def test_shared_chunks_are_never_stale(tmp_path, envs):
-    """The environments end their episodes at different times, and the ring wraps several times."""
+    """The environments end their episodes at different times, and the buffer wraps several times."""
     lengths = count(2)
     agent = tiny(lambda: Sampled(length=next(lengths)), num_envs=envs, updates_per_step=0, replay={"capacity": 100})
     for steps in [1] * 10 + [7, 50, 67, 100, 3]:

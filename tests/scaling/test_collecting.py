@@ -12,11 +12,12 @@ import torch
 from gymnasium import spaces
 
 import supple
+from supple.collect.workers import pool, source
+from supple.collect.workers.messages import Order, Weights
 from supple.data import Random, Transition
 from supple.errors import CodeError, EnvError, SettingError
-from supple.replay.ring import Ring
-from supple.train.workers import opening, pool
-from supple.train.workers.messages import Order, Weights
+from supple.replay.buffer import ReplayBuffer
+from supple.replay.indices import Uniform
 from tests.support.agents import tiny, trainer_of
 from tests.support.durability import At, Body, Curriculum
 from tests.support.envs import Counter, Sampled
@@ -28,20 +29,20 @@ VECTOR = spaces.Box(-1, 1, (3,), np.float32)
 
 @pytest.fixture(autouse=True)
 def _inline(monkeypatch):
-    monkeypatch.setattr(opening, "ProcessLink", InlineLink)
+    monkeypatch.setattr(pool, "ProcessLink", InlineLink)
 
 
 def transitions(agent):
     """For each environment: (obs, reward, terminated, successor) in the order stored."""
-    ring = trainer_of(agent).ring
-    fields = (ring.obs["obs"], ring.reward, ring.terminated, ring.obs["obs"].roll(-ring.envs, 0))
+    buffer = trainer_of(agent).replay.buffer
+    fields = (buffer.obs["obs"], buffer.reward, buffer.terminated, buffer.obs["obs"].roll(-buffer.envs, 0))
     return [
         [
             tuple(field[slot].tolist() for field in fields)
-            for slot in range(env, ring.slots, ring.envs)
-            if ring.is_transition[slot]
+            for slot in range(env, buffer.slots, buffer.envs)
+            if buffer.is_transition[slot]
         ]
-        for env in range(ring.envs)
+        for env in range(buffer.envs)
     ]
 
 
@@ -95,7 +96,7 @@ def test_neither_side_runs_ahead_of_updates_per_step():
     class Watch(supple.Callback):
         def on_step(self, run, event):
             leads.append(taken() - run.step_count)
-            assert run.trainer.updater.count == max(run.step_count - 1 - 20, 0) * 2
+            assert run._trainer.updater.count == max(run.step_count - 1 - 20, 0) * 2
 
     def taken():
         return sum(len(collector.envs.env.actions) for collector in collectors_of(agent))
@@ -103,8 +104,8 @@ def test_neither_side_runs_ahead_of_updates_per_step():
     agent = tiny(Sampled, workers=2, updates_per_step=2, callbacks=[Watch()], log_every=50)
     agent.learn(100)
     assert (taken(), agent.metrics["train/n_updates"][-1]) == (100, 160)
-    assert 8 < max(leads) <= pool.UPDATES_AHEAD / 2
-    assert 8 < agent.metrics["workers/policy_lag"][-1] <= pool.UPDATES_AHEAD
+    assert 8 < max(leads) <= source.UPDATES_AHEAD / 2
+    assert 8 < agent.metrics["workers/policy_lag"][-1] <= source.UPDATES_AHEAD
     assert agent.metrics["workers/learner_wait"][-1] == 0
     assert 0 < agent.metrics["workers/collector_wait"][-1] < 1
 
@@ -135,11 +136,11 @@ def test_workers_explore_differently_and_end_the_random_steps():
 
 
 def test_replay_draws_each_stored_step_alike_when_workers_differ_in_pace():
-    ring = Ring({"obs": ((1,), torch.float32)}, 1, 300, 3, torch.device("cpu"))
+    buffer = ReplayBuffer({"obs": ((1,), torch.float32)}, 1, 300, 3, torch.device("cpu"))
     obs, yes = {"obs": torch.zeros(1, 1)}, torch.ones(1, dtype=torch.bool)
     for env in [1] * 10 + [2] * 90:
-        ring.add(Transition(obs, torch.zeros(1, 1), torch.zeros(1), obs, ~yes, ~yes, yes), slice(env, env + 1))
-    drawn = ring.draw_envs(Random(1, "test", ring.device), 10_000)
+        buffer.add(Transition(obs, torch.zeros(1, 1), torch.zeros(1), obs, ~yes, ~yes, yes), slice(env, env + 1))
+    drawn = Uniform(history=1).sample(buffer, Random(1, "test", buffer.device), 10_000)[1]
     assert (torch.bincount(drawn) / 10_000).tolist() == pytest.approx([0, 0.1, 0.9], abs=0.01)
 
 
@@ -220,7 +221,7 @@ def test_without_a_second_environment_a_worker_evaluates():
 
 
 def test_stopping_takes_effect_at_once_and_loses_no_step():
-    agent = tiny(Counter, workers=2, callbacks=[At(25, lambda: agent._loop.stop())])
+    agent = tiny(Counter, workers=2, callbacks=[At(25, lambda: agent._state.stop.ask())])
     assert agent.learn(100).step_count == 25
     assert agent.learn(35).step_count == 60
     assert agent.metrics["time/episodes"][-1] in (19, 20)
@@ -245,7 +246,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(tmp_path, env, s
 
 def test_a_cluster_that_only_a_file_names_is_not_joined(tmp_path, monkeypatch):
     joined = []
-    monkeypatch.setattr(opening, "RayLink", lambda address, workers: joined.append(address) or InlineLink())
+    monkeypatch.setattr(pool, "RayLink", lambda address, workers: joined.append(address) or InlineLink())
     tiny(Sampled, workers=1, cluster="127.0.0.1:1").save(tmp_path)
     with pytest.raises(CodeError, match="Pass `cluster` again"):
         supple.Agent.load(tmp_path, Sampled).learn(5)

@@ -41,9 +41,9 @@ def test_ranks_save_resume_stop_and_refuse_together(tmp_path):
     tiny(Sampled, replay={"capacity": 50}).learn(40).save(tmp_path / "alone")
     torchrun("tests.support.ranks", tmp_path, "resuming", "stopping", "refusing")
     alone = supple.Agent.load(tmp_path / "whole", Sampled)
-    assert trainer_of(alone).ring.is_transition.sum() == 100  # the replay of both
+    assert trainer_of(alone).replay.buffer.is_transition.sum() == 100  # the replay of both
     assert alone.learn(10).metrics["train/n_updates"][-1] == 45
-    shown = trainer_of(supple.Agent.load(tmp_path / "shown", Sampled)).sampler.demonstrations.ring
+    shown = trainer_of(supple.Agent.load(tmp_path / "shown", Sampled)).replay.demonstrations.buffer
     assert shown.reward[shown.is_transition].tolist() == [0, 1, 0, 2, 0, 3]
 
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import supple
+from supple.collect.workers import pool
 from supple.errors import EnvError
-from supple.train.workers import pool
 from tests.support.agents import tiny, trainer_of
 from tests.support.durability import finish, python
 from tests.support.envs import Sampled
@@ -25,7 +25,7 @@ class UntilReplaced(supple.Callback):
     """Stops once a worker's replacement has delivered a step."""
 
     def on_step(self, run, event):
-        if any(worker.losses and worker.steps_since_loss for worker in run.envs.pool.workers if worker.starts == 2):
+        if any(worker.losses and worker.steps_since_loss for worker in run._source.pool.workers if worker.starts == 2):
             run.stop()
 
 
@@ -33,19 +33,19 @@ class UntilReplaced(supple.Callback):
 def test_a_lost_worker_is_replaced_while_the_other_goes_on(tmp_path, fault):
     settings = {"workers": 2, "wrappers": [Slowed], "updates_per_step": 0.05, "replay": {"capacity": 100_000}}
     with tiny(lambda: Obedient(tmp_path), worker_timeout=3, callbacks=[UntilReplaced()], **settings) as agent:
-        ring, (lost, other) = trainer_of(agent.learn(20)).ring, pids_of(agent)
+        buffer, (lost, other) = trainer_of(agent.learn(20)).replay.buffer, pids_of(agent)
         os.kill(lost, signal.SIGKILL) if fault == "killed" else (tmp_path / f"hang-{lost}").touch()
-        last_row, other_rows = ring.newest.tolist()
-        assert ring.is_open[0] or last_row % 8 == 7
+        last_row, other_rows = buffer.newest.tolist()
+        assert buffer.is_open[0] or last_row % 8 == 7
         with pytest.warns(supple.SuppleWarning, match=r"Worker 0 (died \(signal 9\)|finished no step in 3 s)"):
             agent.learn(50_000)
         assert is_gone(lost)
         assert pids_of(agent)[1] == other
         assert agent.metrics["workers/restarts"][-1] == 1
         assert agent.metrics["workers/learner_wait"][-1] > 0
-        assert ring.newest[1] > other_rows + 20
+        assert buffer.newest[1] > other_rows + 20
         # No transition leads from the old process's last observation to the new one's first.
-        assert ring.is_transition[: ring.slots : 2][last_row : last_row + 2].tolist() == [False, True]
+        assert buffer.is_transition[: buffer.slots : 2][last_row : last_row + 2].tolist() == [False, True]
         pids = pids_of(agent)
     assert all(map(is_gone, pids))
     assert {path.name for path in tmp_path.glob("closed-*")} == {f"closed-{pid}" for pid in pids}

@@ -41,8 +41,8 @@ def test_a_stored_agent_acts_values_and_remembers_the_same(folder, name):
     agent, known = supple.Agent.load(folder / name, threads=1), expected(folder, name)
     np.testing.assert_allclose(actions(agent, name), known["actions"], rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(values(agent, name, known["actions"]), known["values"], rtol=1e-4, atol=1e-5)
-    ring = trainer_of(agent).ring
-    assert ring.reward[ring.is_transition].sum().item() == pytest.approx(known["rewards in replay"])
+    buffer = trainer_of(agent).replay.buffer
+    assert buffer.reward[buffer.is_transition].sum().item() == pytest.approx(known["rewards in replay"])
     assert int(agent.learner.stepper("critic").step) == agent.metrics["train/n_updates"][-1] > 0
 
 

@@ -77,8 +77,8 @@ def main(folder):
     expected = {"written by": {"supple": supple.__version__, "gymnasium": gymnasium.__version__}}
     for name, agent in (("run", run), ("checkpoint", mixed)):
         taken = actions(agent, name)
-        ring = agent._loop.trainer.ring
-        rewards = ring.reward[: ring.slots][ring.is_transition[: ring.slots]].sum().item()
+        buffer = agent._trainer.replay.buffer
+        rewards = buffer.reward[: buffer.slots][buffer.is_transition[: buffer.slots]].sum().item()
         expected[name] = {"actions": taken, "values": values(agent, name, taken), "rewards in replay": rewards}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
     for lock in folder.rglob(".lock"):

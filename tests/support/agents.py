@@ -26,7 +26,7 @@ def tiny(env, recipe="sac", **overrides):
 
 
 def trainer_of(agent):
-    return agent._loop.trainer
+    return agent._trainer
 
 
 def weights(agent):

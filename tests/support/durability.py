@@ -48,8 +48,10 @@ def files(folder):
 
 
 def replay_of(agent):
-    ring = trainer_of(agent).ring
-    return {name: field[: ring.slots].clone() for name, field in ring.fields.items()} | {"newest": ring.newest.clone()}
+    buffer = trainer_of(agent).replay.buffer
+    return {name: field[: buffer.slots].clone() for name, field in buffer.fields.items()} | {
+        "newest": buffer.newest.clone()
+    }
 
 
 def newest_manifest(path):

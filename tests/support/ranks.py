@@ -14,11 +14,12 @@ import torch
 
 import supple
 from supple import storage
+from supple.collect.source import Arrival
+from supple.collect.workers import pool
 from supple.data import Step, map_tensors
 from supple.distributed import Ranks
 from supple.errors import FileError, SettingError
 from supple.train.trainer import Trainer
-from supple.train.workers import opening
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.durability import At, files, logged, replay_of
 from tests.support.envs import Sampled
@@ -39,14 +40,15 @@ class OneProcess(supple.Callback):
     """A learner without ranks, which is fed the joined steps and the joined batches."""
 
     def on_start(self, run, event):
-        spaces = replace(run.trainer.spaces, num_envs=2 * run.config.num_envs)
-        self.trainer = Trainer(spaces, run.config, run.trainer.machine)
+        spaces = replace(run._trainer.spaces, num_envs=2 * run.config.num_envs)
+        self.trainer = Trainer(spaces, run.config, run._trainer.machine)
 
     def on_step(self, run, event):
         obs, action, reward, after, *ends = joined(
             (event.obs, event.action, event.reward, event.next_obs, event.terminated, event.truncated)
         )
-        self.trainer.record(obs, action, Step(after, after, reward, *ends, reward.isfinite(), len(reward), {}))
+        step = Step(after, after, reward, *ends, reward.isfinite(), len(reward), {})
+        self.trainer.record(Arrival(obs, action, step))
 
     def on_update_start(self, run, event):
         batch = joined(event.batch)
@@ -61,8 +63,8 @@ def as_one_process(folder):
         agent = tiny(Sampled, recipe, num_envs=2, callbacks=[alone])
         first = weights(agent)
         agent.learn(120)
-        assert (agent.step_count, alone.trainer.step_count, alone.trainer.updater.count) == (120, 120, 50)
-        assert trainer_of(agent).ring.slots == 1000
+        assert (agent.step_count, alone.trainer.clock.now, alone.trainer.updater.count) == (120, 120, 50)
+        assert trainer_of(agent).replay.buffer.slots == 1000
         assert is_shared(agent)
         assert not same_weights(agent, first)
         expected = alone.trainer.learner.state_dict()
@@ -135,8 +137,8 @@ def resuming(folder):
 
     # The test has left a run of one process here, whose replay is nearly full. Only the step at the cut may be lost.
     joined = supple.Agent.load(folder / "alone", Sampled)
-    ring = trainer_of(joined).ring
-    held = Ranks.join().gather(ring.reward[ring.is_transition].tolist())
+    buffer = trainer_of(joined).replay.buffer
+    held = Ranks.join().gather(buffer.reward[buffer.is_transition].tolist())
     assert len({*held[0], *held[1]}) == len(held[0] + held[1]) >= 39
     assert is_shared(joined.learn(20))
 
@@ -154,7 +156,7 @@ class Breaking(Sampled):
 
 
 def stopping(folder):
-    agent = tiny(Sampled, callbacks=[At(30, lambda: agent._loop.stop() if RANK else None)])
+    agent = tiny(Sampled, callbacks=[At(30, lambda: agent._state.stop.ask() if RANK else None)])
     assert agent.learn(100).step_count == 30
 
     terminate = At(30, lambda: os.kill(os.getpid(), signal.SIGTERM) if RANK else None)
@@ -170,7 +172,7 @@ def stopping(folder):
 
     evaluated = tiny(Sampled, eval_every=40, eval_episodes=1, stop_at_return=-100).learn(200)
     assert (evaluated.step_count, len(evaluated.metrics["eval/mean_reward"])) == (40, 1)
-    assert (evaluated._loop.envs.for_evaluation is None) == bool(RANK)
+    assert (evaluated._state.evaluator.envs is None) == bool(RANK)
     assert tiny(Sampled, log_every=40, eval_episodes=1, stop_at_return=-100).learn(200).step_count == 40
 
 
@@ -192,7 +194,7 @@ class Normed(torch.nn.Sequential):
 
 
 def combining(folder):
-    with patch.object(opening, "ProcessLink", InlineLink):
+    with patch.object(pool, "ProcessLink", InlineLink):
         agent = tiny(Sampled, "sprint", workers=2, run_dir=folder / "workers").learn(80)
     assert (agent.step_count, is_shared(agent)) == (80, True)
     assert is_shared(tiny(Sampled, critic={"network": Normed}).learn(40))

@@ -63,15 +63,20 @@ def true_transitions(length, *, time_outs=True, terminal_successors=True, all_te
 
 def stored_transitions(agent, group=None):
     """For each environment, what replay holds, from the oldest on."""
-    ring = trainer_of(agent).ring
-    obs = ring.obs[group or next(iter(ring.obs))].tolist()
+    buffer = trainer_of(agent).replay.buffer
+    obs = buffer.obs[group or next(iter(buffer.obs))].tolist()
     return [
         [
-            (tuple(obs[slot]), float(ring.reward[slot]), tuple(obs[slot + ring.envs]), bool(ring.terminated[slot]))
-            for slot in range(env, newest * ring.envs, ring.envs)
-            if ring.is_transition[slot]
+            (
+                tuple(obs[slot]),
+                float(buffer.reward[slot]),
+                tuple(obs[slot + buffer.envs]),
+                bool(buffer.terminated[slot]),
+            )
+            for slot in range(env, newest * buffer.envs, buffer.envs)
+            if buffer.is_transition[slot]
         ]
-        for env, newest in enumerate(ring.newest.tolist())
+        for env, newest in enumerate(buffer.newest.tolist())
     ]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium
 import psutil
 
-from supple.train.workers.collector import Collector
+from supple.collect.workers.collector import Collector
 from tests.support.envs import Sampled
 
 
@@ -28,7 +28,7 @@ class InlineLink:
 
 
 def pool_of(agent):
-    return agent._loop.envs.pool
+    return agent._state.source.pool
 
 
 def collectors_of(agent):

@@ -138,10 +138,10 @@ def test_a_nan_from_one_of_eight_environments_reaches_neither_replay_nor_the_nor
     agent = tiny(lambda: BlowsUp(Sampled(), field if next(index) == 3 else None), **settings)
     with pytest.warns(supple.SuppleWarning, match=f"Environment 3 gave a NaN.* {field}.* at step 400"):
         agent.learn(480)
-    ring, dropped = trainer_of(agent).ring, {"observation": 2, "reward": 1}[field]
-    assert all(values[: ring.slots].isfinite().all() for values in ring.fields.values())
+    buffer, dropped = trainer_of(agent).replay.buffer, {"observation": 2, "reward": 1}[field]
+    assert all(values[: buffer.slots].isfinite().all() for values in buffer.fields.values())
     assert all(tensor.isfinite().all() for tensor in weights(agent).values())
-    assert ring.is_transition[: ring.slots].sum() == 480 - dropped
+    assert buffer.is_transition[: buffer.slots].sum() == 480 - dropped
     assert (agent.metrics["rollout/dropped_steps"], agent.metrics["train/skipped_updates"]) == ([dropped], [0])
 
 

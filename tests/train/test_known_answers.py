@@ -121,4 +121,4 @@ def test_logs_and_checkpoints_come_on_time_when_episodes_never_end(tmp_path):
     agent = tiny(partial(Constant, limit=None), run_dir=tmp_path, callbacks=[Watch()], **settings).learn(350)
     assert agent.metrics["time/total_timesteps"] == [102, 201, 300, 351]
     assert saved == {0, 102, 201, 300}
-    assert trainer_of(agent).ring.is_transition.sum() == 351
+    assert trainer_of(agent).replay.buffer.is_transition.sum() == 351

@@ -11,7 +11,7 @@ import torch
 import supple
 from supple.cli import main
 from supple.errors import CodeError, FileError, SettingError, SpaceError
-from supple.replay.ring import Ring
+from supple.replay.buffer import ReplayBuffer
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.durability import (
     Body,
@@ -42,11 +42,11 @@ def test_code_that_a_checkpoint_names_is_imported_only_when_trusted(tmp_path, mo
 
 
 def transitions(agent):
-    ring = trainer_of(agent).ring
-    slots = ring.is_transition[: ring.slots].nonzero()[:, 0]
-    obs = ring.obs["obs"]
+    buffer = trainer_of(agent).replay.buffer
+    slots = buffer.is_transition[: buffer.slots].nonzero()[:, 0]
+    obs = buffer.obs["obs"]
     table = torch.cat(
-        [obs[slots], ring.action[slots], ring.reward[slots, None], obs[(slots + ring.envs) % ring.slots]], 1
+        [obs[slots], buffer.action[slots], buffer.reward[slots, None], obs[(slots + buffer.envs) % buffer.slots]], 1
     )
     return Counter(map(tuple, table.tolist()))
 
@@ -214,7 +214,7 @@ def test_the_best_policy_holds_its_normaliser_and_scores_the_same(tmp_path):
 def test_a_policy_loads_with_no_environment_no_gpu_and_no_replay(tmp_path, monkeypatch):
     agent = tiny(Sampled).learn(30)
     agent.policy.save(tmp_path / "policy")
-    monkeypatch.delattr(Ring, "__init__")
+    monkeypatch.delattr(ReplayBuffer, "__init__")
     monkeypatch.delattr("tests.support.envs.Sampled")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     obs = np.linspace(-1, 1, 6).reshape(2, 3)

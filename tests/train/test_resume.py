@@ -1,7 +1,6 @@
 """Going on from a checkpoint: exactly, where nothing changed."""
 
 import math
-import shutil
 
 import gymnasium
 import pytest
@@ -29,7 +28,7 @@ def resume_in_a_new_process(tmp_path, make, half):
     for env in envs:
         with make(env, tmp_path / env / "alone") as alone, make(env, tmp_path / env / "resumed") as first:
             alone.learn()
-            assert first.learn(half)._loop.episodes.lengths.any()
+            assert first.learn(half)._state.logger.episodes.lengths.any()
     finish(python("-W", "error::UserWarning", "-c", GO_ON, *(tmp_path / env / "resumed" for env in envs)))
     for env in envs:
         alone, resumed = (supple.Agent.load(tmp_path / env / name) for name in ("alone", "resumed"))
@@ -86,26 +85,25 @@ def test_a_save_from_inside_a_callback_resumes_exactly(tmp_path, overlap):
     assert same_weights(agent.learn(), supple.Agent.load(tmp_path).learn())
 
 
-def test_batches_drawn_ahead_change_neither_a_run_nor_its_checkpoints(tmp_path, monkeypatch):
-    episode = {"observations": [[0, 0, 0]] * 3, "actions": [[1]] * 2, "rewards": [1, 1], "terminations": [False] * 2}
+def test_overlapped_updates_are_waited_for_before_a_step_is_stored_and_when_the_environment_raises(monkeypatch):
+    events = []
 
-    class Demonstrate(supple.Callback):
-        def on_evaluation(self, run, event):
-            agents[-1].add_demonstrations([episode])
-            if run.step_count == 80:  # the folder then holds step 70
-                shutil.copytree(tmp_path / str(second_core), tmp_path / f"halfway-{second_core}")
+    class Breaking(Sampled):
+        def step(self, action):
+            events.append("step")
+            if len(self.actions) == 4:
+                raise OSError("unplugged")
+            return super().step(action)
 
-    agents, settings = [], {"steps": 100, "checkpoint_every": 70, "eval_every": 40, "eval_episodes": 1, "num_envs": 2}
-    monkeypatch.setattr("supple.learn.updater.Updater.is_warm", lambda self, updates: True)
-    monkeypatch.setattr("supple.learn.updater.Updater.prepare", lambda self, *inputs: self(*inputs).clear)  # eagerly
-    for second_core in (False, True):
-        monkeypatch.setattr("supple.machine.Machine.has_spare_core", lambda self, has=second_core: has)
-        agents.append(
-            tiny(PENDULUM, "sprint", run_dir=tmp_path / str(second_core), callbacks=[Demonstrate()], **settings)
-        )
-        agents[-1].learn().close()
-    assert same_weights(*agents)
-    assert same_weights(agents[0], supple.Agent.load(tmp_path / "halfway-True").learn())
+    agent = tiny(Breaking(), overlap=True, learning_starts=2, updates_per_step=2).learn(3)
+    trainer, store = trainer_of(agent), trainer_of(agent).store
+    monkeypatch.setattr(trainer.updater, "wait", lambda: events.append("wait"))
+    monkeypatch.setattr(trainer.updater, "start", lambda batch, step: events.append("start"))
+    monkeypatch.setattr(trainer, "store", lambda *step: events.append("store") or store(*step))
+    events.clear()
+    with pytest.raises(OSError, match="unplugged"):
+        agent.learn(2)
+    assert events == ["step", "wait", "store", "start", "start", "step", "wait"]
 
 
 def test_a_save_after_closing_resumes_exactly(tmp_path):
@@ -145,7 +143,7 @@ def test_an_environment_that_may_be_hardware_repeats_no_action_and_keeps_its_sta
         agent.learn(2)
     assert (len(env.actions), len(env.levels)) == (2, 6)
     # The cut episode's last observation takes a row that is no transition.
-    assert trainer_of(agent).ring.is_transition[32:39].tolist() == [True] * 3 + [False] + [True] * 2 + [False]
+    assert trainer_of(agent).replay.buffer.is_transition[32:39].tolist() == [True] * 3 + [False] + [True] * 2 + [False]
 
 
 def test_the_copies_inside_a_vector_environment_keep_their_state(tmp_path):

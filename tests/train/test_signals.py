@@ -57,7 +57,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(tmp_path):
 def test_a_second_sigterm_exits_at_once():
     program = """
 import signal
-from supple.train.signals import StopSignals
+from supple.train.stop import StopSignals
 with StopSignals(can_save=True):
     for word in ("first", "second"):
         signal.raise_signal(signal.SIGTERM)

@@ -105,7 +105,7 @@ def test_plain_modules_are_trained_with_a_copy_for_each_critic(space):
 
 def test_a_skipped_step_leaves_a_modules_statistics_as_they_were():
     agent = tiny(Sampled(), critic={"encoder": Encoder}).learn(24)
-    before, batch = agent.value(np.ones(3), [0, 0]), trainer_of(agent).sampler.sample(1)[0]
+    before, batch = agent.value(np.ones(3), [0, 0]), trainer_of(agent).replay.sample(1)[0]
     batch.obs["obs"][0] = torch.nan
     trainer_of(agent).updater(batch, 24)
     np.testing.assert_array_equal(agent.value(np.ones(3), [0, 0]), before)

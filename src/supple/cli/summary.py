@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
-    speaks = agent._loop.ranks.is_first
+    speaks = agent._state.ranks.is_first
     with agent:
         try:
             agent.learn()

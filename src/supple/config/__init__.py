@@ -25,6 +25,7 @@ from supple.config.values import (
     Bound,
     Code,
     Count,
+    Fact,
     Few,
     Fraction,
     Keywords,
@@ -48,6 +49,7 @@ __all__ = [
     "Actor",
     "Config",
     "Critic",
+    "Fact",
     "Images",
     "Mirror",
     "Network",
@@ -57,6 +59,7 @@ __all__ = [
     "Section",
     "Temperature",
     "setting_fields",
+    "settings_that",
     "takes_list",
 ]
 
@@ -76,57 +79,68 @@ class Config(Section):
 
     recipe: str = "sac"
     """The recipe that these settings start from."""
-    env: Annotated[Any, PlainSerializer(import_path, when_used="json-unless-none")] = None
+    env: Annotated[
+        Any, PlainSerializer(import_path, when_used="json-unless-none"), Fact.MAY_NAME_CODE, Fact.MAY_DIFFER_BY_RANK
+    ] = None
     """A Gymnasium id, `module:Id`, `envpool:Id`, or a class or function that makes an environment."""
-    env_kwargs: Keywords = Field(default_factory=dict)
+    env_kwargs: Annotated[Keywords, Fact.MAY_NAME_CODE, Fact.MAKES_THE_ENV, Fact.MAY_DIFFER_BY_RANK] = Field(
+        default_factory=dict
+    )
     """Keyword arguments for making the environment."""
-    wrappers: Annotated[tuple[Code, ...], BeforeValidator(as_listed)] = ()
+    wrappers: Annotated[
+        tuple[Code, ...], BeforeValidator(as_listed), Fact.MAY_NAME_CODE, Fact.MAKES_THE_ENV, Fact.MAY_DIFFER_BY_RANK
+    ] = ()
     """Classes or functions that each wrap an environment, innermost first."""
-    num_envs: Annotated[int, Field(ge=1, le=2**20), BeforeValidator(as_number)] | None = None
+    num_envs: Annotated[
+        Annotated[int, Field(ge=1, le=2**20), BeforeValidator(as_number)] | None,
+        Fact.MAKES_THE_ENV,
+        Fact.SUITS_ONE_ENV,
+        Fact.IS_DECIDED_ONCE,
+    ] = None
     """Environments of each worker and rank. Unset: the recipe's for Gymnasium's and EnvPool's ids, else 1."""
     action_bounds: Annotated[tuple[Bound, Bound], BeforeValidator(as_plain)] | None = None
     """Lowest and highest action, as numbers or per joint. Unset: the space's bounds."""
-    steps: Steps | None = None
+    steps: Annotated[Steps | None, Fact.IS_DECIDED_ONCE] = None
     """Steps of the whole run. The command line's default is 1,000,000."""
-    schedule_steps: Count | None = None
+    schedule_steps: Annotated[Count | None, Fact.IS_DECIDED_ONCE] = None
     """Length of the learning-rate schedules. Unset: `steps`, as it was when the run began."""
     stop_at_return: Number | None = None
     """Stop at the first evaluation whose mean return reaches this."""
     seed: Steps = 1
     """Seeds the weights, the environments and every random draw."""
-    label: Text | None = None
+    label: Annotated[Text | None, Fact.MAY_DIFFER_BY_RANK] = None
     """A name for the run."""
     init_from: Text | None = None
     """A run, checkpoint or policy whose weights to start from."""
-    device: str = "auto"
+    device: Annotated[str, Fact.PICKS_THE_MACHINE, Fact.MAY_DIFFER_BY_RANK] = "auto"
     """The learner's device: `auto`, `cpu`, `cuda`, `cuda:1` and so on."""
-    threads: Few | Literal["auto"] = "auto"
+    threads: Annotated[Few | Literal["auto"], Fact.PICKS_THE_MACHINE, Fact.MAY_DIFFER_BY_RANK] = "auto"
     """CPU threads for the update. Set 1 when other work shares the cores: threads that wait for each other crawl."""
-    compile: bool | Literal["auto"] = "auto"
+    compile: Annotated[bool | Literal["auto"], Fact.PICKS_THE_MACHINE] = "auto"
     """Compile the update. `auto` does so once a run is long enough to gain by it."""
     precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
     """Autocast of the networks in the update. `auto` is bf16 on CUDA and XPU, and float32 elsewhere."""
     workers: Annotated[int, Field(ge=0, le=4096), BeforeValidator(as_number)] = 0
     """Collector processes, each with `num_envs` environments. With 0, the learner's process steps them."""
-    cluster: Annotated[str, AfterValidator(_host_and_port)] | None = None
+    cluster: Annotated[Annotated[str, AfterValidator(_host_and_port)] | None, Fact.MAY_DIFFER_BY_RANK] = None
     """Provisional. The `host:port` of a running Ray cluster, on which to place the workers."""
     worker_timeout: _Seconds = 60.0
     """Seconds in which a worker has to finish a step, or be replaced."""
     rank_timeout: _Seconds = 600.0
     """Seconds of a rank's silence that end the job. It has to cover an evaluation or a save on rank 0."""
-    eval_every: Steps | None = None
+    eval_every: Annotated[Steps | None, Fact.IS_DECIDED_ONCE] = None
     """Steps between evaluations; 0 is off. Unset: 10,000 (1000 × `num_envs` if more), given a copy to use."""
     eval_episodes: Count = 10
     """Episodes of each evaluation."""
     checkpoint_every: Steps = 50_000
     """Steps between checkpoints; 0 saves only at the end."""
-    resume_episodes: bool | None = None
+    resume_episodes: Annotated[bool | None, Fact.SUITS_ONE_ENV, Fact.IS_DECIDED_ONCE] = None
     """On resume, repeat the actions of unfinished episodes to go on with them. Unset: only for Gymnasium's ids."""
     log_every: Count = 1000
     """Steps between rows of metrics."""
     log_info: Names = ()
     """Keys of `info` whose mean per step is logged as `info/<key>`. A dot reaches into a nested dict."""
-    progress: bool | None = None
+    progress: Annotated[bool | None, Fact.MAY_DIFFER_BY_RANK] = None
     """Show progress. Unset: on the command line, and in Python at a terminal."""
 
     gamma: Fraction = 0.99
@@ -139,7 +153,7 @@ class Config(Section):
     """Samples of each update, mirrored ones included."""
     learning_starts: Steps = 1000
     """Steps before the first update."""
-    random_steps: Steps | None = None
+    random_steps: Annotated[Steps | None, Fact.IS_DECIDED_ONCE] = None
     """Steps of random actions at the start. Unset: `learning_starts`, or 0 with `init_from`."""
     updates_per_step: NonNegative = 1.0
     """Updates for each step; may be a fraction."""
@@ -147,13 +161,13 @@ class Config(Section):
     """Update while the environments step, on another core if there is one. Actions then lag by a vector step."""
     normalize_observations: bool = False
     """Standardise vectors by their running mean and deviation: (x − mean) / (std + 0.01)."""
-    reward_scale: Positive | Literal["auto"] | None = None
+    reward_scale: Annotated[Positive | Literal["auto"] | None, Fact.GIVES_WEIGHTS_MEANING] = None
     """A factor on rewards; `auto` follows the returns seen. Unset: `auto` for a categorical head with no support."""
     history: Few = 1
     """Read the last this many observations, with zeros before the episode's start."""
     max_length: Size = 32
     """Items kept of a `Sequence` observation."""
-    symmetry: Annotated[tuple[Mirror | Code, ...], BeforeValidator(as_listed)] = ()
+    symmetry: Annotated[tuple[Mirror | Code, ...], BeforeValidator(as_listed), Fact.MAY_NAME_CODE] = ()
     """Mirrors of the task, each a map or a `function(obs, action)`. Every batch also holds its mirror images."""
 
     actor: Actor = Field(default_factory=Actor)
@@ -180,6 +194,11 @@ def setting_fields(section: type[Section] = Config, prefix: str = "") -> dict[st
         else:
             fields[prefix + name] = field
     return fields
+
+
+def settings_that(fact: Fact, section: type[Section] = Config) -> list[str]:
+    """The dotted names of the settings whose field declares `fact`."""
+    return [name for name, field in setting_fields(section).items() if fact in field.metadata]
 
 
 def takes_list(annotation: Any) -> bool:

@@ -11,6 +11,7 @@ from supple.config.values import (
     BelowOne,
     Code,
     Count,
+    Fact,
     Few,
     Fraction,
     Keywords,
@@ -34,23 +35,25 @@ class Network(Section):
 
     hidden: Sizes = (256, 256)
     """Widths of the hidden layers."""
-    activation: Literal["relu", "silu", "elu", "tanh", "gelu", "leaky_relu", "mish"] = "relu"
+    activation: Annotated[
+        Literal["relu", "silu", "elu", "tanh", "gelu", "leaky_relu", "mish"], Fact.GIVES_WEIGHTS_MEANING
+    ] = "relu"
     """The non-linearity after each hidden layer."""
     norm: Literal["layer", "rms", "batch"] | None = None
     """Normalisation before each activation. `batch` is for critics, and takes steps and their successors together."""
     observations: Names | None = None
     """The groups to read, in order. Unset: all, except that the actor leaves out `critic` and `privileged_state`."""
-    encoder: Code | None = None
+    encoder: Annotated[Code | None, Fact.MAY_NAME_CODE] = None
     """Your own `Class(space, **encoder_kwargs)`, from the groups to [batch, features]."""
-    encoder_kwargs: Keywords = Field(default_factory=dict)
+    encoder_kwargs: Annotated[Keywords, Fact.MAY_NAME_CODE] = Field(default_factory=dict)
     """Keyword arguments for `encoder`."""
-    network: Code | None = None
+    network: Annotated[Code | None, Fact.MAY_NAME_CODE] = None
     """Your own `Class(in_features, **network_kwargs)`, in place of the hidden layers."""
-    network_kwargs: Keywords = Field(default_factory=dict)
+    network_kwargs: Annotated[Keywords, Fact.MAY_NAME_CODE] = Field(default_factory=dict)
     """Keyword arguments for `network`."""
     optimizer: str = "Adam"
     """The name of an optimiser in `torch.optim`. Adam and AdamW are compiled; the others run eagerly."""
-    optimizer_kwargs: Keywords = Field(default_factory=dict)
+    optimizer_kwargs: Annotated[Keywords, Fact.MAY_NAME_CODE, Fact.ONLY_TRAINS] = Field(default_factory=dict)
     """Further keyword arguments for the optimiser. With any, the update runs eagerly."""
     lr: NonNegative = 3e-4
     """Learning rate."""
@@ -74,14 +77,14 @@ class Network(Section):
     """How far this network's target moves. Unset: the top-level `tau`."""
     target_period: Count = 1
     """Move this network's target on the first update, then on every `target_period`-th."""
-    extra_loss: Code | None = None
+    extra_loss: Annotated[Code | None, Fact.MAY_NAME_CODE, Fact.ONLY_TRAINS] = None
     """Provisional. Your own `function(learner, batch, terms)`, whose result is added to this network's loss."""
 
 
 class Actor(Network):
     deterministic: bool = False
     """One action in place of a distribution, as in DDPG and TD3."""
-    squash: bool = True
+    squash: Annotated[bool, Fact.GIVES_WEIGHTS_MEANING] = True
     """Pass the action through tanh. Without it, actions are clipped only at the environment."""
     log_std_bounds: tuple[Number, Number] = (-20.0, 2.0)
     """Bounds of log σ."""
@@ -106,13 +109,13 @@ class Actor(Network):
 class Critic(Network):
     count: Few = 2
     """Number of critics."""
-    head: Literal["scalar", "categorical", "quantile"] = "scalar"
+    head: Annotated[Literal["scalar", "categorical", "quantile"], Fact.GIVES_WEIGHTS_MEANING] = "scalar"
     """What a critic predicts: a value, probabilities on a fixed support, or quantiles."""
-    loss: Literal["mse", "huber"] | Code = "mse"
+    loss: Annotated[Literal["mse", "huber"] | Code, Fact.MAY_NAME_CODE] = "mse"
     """The scalar head's criterion: `mse`, `huber`, or your own `function(value, target)` with no reduction."""
     atoms: Size | None = None
     """Number of atoms or quantiles. Unset: 101 atoms, or 25 quantiles."""
-    support: tuple[Number, Number] | None = None
+    support: Annotated[tuple[Number, Number] | None, Fact.GIVES_WEIGHTS_MEANING] = None
     """The categorical head's lowest and highest value. Unset: ±5, with rewards scaled to fit."""
     target_rule: Literal["min", "subset", "own", "mean", "truncated"] = "min"
     """The target: the lowest critic, the lowest of a random subset, each its own, the mean, or pooled quantiles."""
@@ -144,7 +147,7 @@ class Temperature(Section):
 class Replay(Section):
     capacity: Count = 1_000_000
     """Size in steps. Each episode's last observation takes one of them."""
-    device: str | None = None
+    device: Annotated[str | None, Fact.MAY_DIFFER_BY_RANK] = None
     """Where replay lives. Unset: on the learner's device."""
     recency: NonNegative = 0.0
     """Sample with a density of (position from oldest to newest) to this power. 0 is uniform."""

@@ -1,9 +1,11 @@
 """Merging settings, and turning them into plain data and back."""
 
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
-from supple.config import OBJECT, Config, Section
+from supple.config import OBJECT, Config, Fact, Section, settings_that
+from supple.config.values import as_listed
 from supple.errors import CodeError
 from supple.user_code import is_importable
 
@@ -66,19 +68,12 @@ def from_stored(stored: Mapping[str, Any], overrides: Mapping[str, Any], *, trus
 
 
 def _code_settings(config: Config) -> Iterator[tuple[str, str]]:
-    candidates = [("wrappers", wrapper) for wrapper in config.wrappers]
-    candidates += [("symmetry", mirror) for mirror in config.symmetry]
-    candidates += [("critic.loss", config.critic.loss), ("env_kwargs", config.env_kwargs)]
-    if not str(config.env).startswith("envpool:") or str(config.env).count(":") > 1:
-        candidates.append(("env", config.env))
-    for name, network in (("actor", config.actor), ("critic", config.critic)):
-        parts = ("encoder", "encoder_kwargs", "network", "network_kwargs", "optimizer_kwargs", "extra_loss")
-        candidates += [(f"{name}.{part}", getattr(network, part)) for part in parts]
-    for setting, value in candidates:
-        if isinstance(value, str) and ":" in value:
-            yield setting, value
-        elif isinstance(value, dict) and _holds_object(value):
-            yield setting, "<an object that is not plain data>"
+    for setting in settings_that(Fact.MAY_NAME_CODE):
+        for value in as_listed(attrgetter(setting)(config)):
+            if isinstance(value, str) and ":" in (value.removeprefix("envpool:") if setting == "env" else value):
+                yield setting, value
+            elif isinstance(value, dict) and _holds_object(value):
+                yield setting, "<an object that is not plain data>"
 
 
 def _holds_object(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The types of settings, and how values as people write them are read."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from os import PathLike
 from typing import Annotated, Any
 
@@ -14,6 +15,19 @@ from pydantic import (
 )
 
 from supple.user_code import import_path
+
+
+class Fact(Enum):
+    """What other parts need to know about a setting. It stands on the field, and `settings_that` finds those."""
+
+    MAY_NAME_CODE = auto()  # so a stored value is imported only on trust
+    ONLY_TRAINS = auto()  # code that acting never runs
+    MAKES_THE_ENV = auto()
+    SUITS_ONE_ENV = auto()  # what was decided for one environment does not hold for another, which may be hardware
+    PICKS_THE_MACHINE = auto()
+    GIVES_WEIGHTS_MEANING = auto()  # it changes what a network's numbers stand for, and not their shapes
+    IS_DECIDED_ONCE = auto()  # left unset on resume, it would be decided anew, and differently
+    MAY_DIFFER_BY_RANK = auto()  # each rank may have a simulator and hardware of its own
 
 
 def as_plain(value: Any) -> Any:

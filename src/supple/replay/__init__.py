@@ -1,1 +1,154 @@
-"""The ring of stored steps, and the batches that are built from it."""
+"""Replay, as the rest of supple sees it: transitions go in, and batches come out."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from supple.config import Config
+from supple.data import Batch, Chunk, Random, Transition, leaves, map_tensors, with_leaves
+from supple.replay.augment import Shifts, Symmetry
+from supple.replay.batches import Batches
+from supple.replay.buffer import Chunks, ReplayBuffer
+from supple.replay.demonstrations import FIRST_SLOT, Demonstrations
+from supple.replay.hindsight import Hindsight
+from supple.replay.indices import Numbers, Uniform, make_indices
+from supple.spaces import ActionMap, Groups
+
+BYTES_SAMPLED_AT_ONCE = 2**27
+
+
+class Draws(NamedTuple):
+    """The random numbers of some batches. Along each tensor's last axis, every batch has an equal slice."""
+
+    shares: tuple[Numbers, ...]  # for the buffer's share of a batch, and for that of the demonstrations
+    shifts: dict[str, Tensor]
+
+
+class Stored(NamedTuple):
+    """One rank's replay in a checkpoint."""
+
+    state: Mapping[str, Any]
+    read_chunks: Callable[[int, int], Chunks]  # those between two slots
+
+
+class _Share(NamedTuple):
+    batches: Batches
+    indices: Uniform
+    size: int  # samples in each batch
+
+
+class Replay:
+    def __init__(self, groups: Groups, actions: ActionMap, envs: int, config: Config, device: torch.device) -> None:
+        self.settings = config.replay
+        self.buffer = ReplayBuffer(groups.layout(), actions.size, self.settings.capacity, envs, device)
+        self.demonstrations = Demonstrations(self.buffer, config)
+        self.random = Random(config.seed, "replay", device)
+        self.indices, self._demo_indices = make_indices(config), make_indices(config)
+        self._batches = Batches(self.buffer, config)
+        share, draws = self.settings.hindsight, self.settings.hindsight_draws
+        self.hindsight = Hindsight(share, draws) if share else None
+        self.shifts = Shifts(groups, config.images.shift)
+        self.symmetry = Symmetry(groups, actions, config, device) if config.symmetry else None
+
+        rows_each = (1 + len(config.symmetry)) * (config.recurrent.length if config.recurrent.memory else 1)
+        self.samples = config.batch_size // rows_each  # drawn for each batch
+        batch_bytes = 2 * config.batch_size * config.history * self.buffer.bytes_per_step
+        self.batches_at_once = max(BYTES_SAMPLED_AT_ONCE // batch_bytes, 1)
+
+    def add(self, transition: Transition, envs: slice | None = None) -> None:
+        """A step of all environments, or of those in `envs`."""
+        self.buffer.add(transition, envs)
+
+    def cut(self, where: Tensor) -> None:
+        """The next observation of these environments does not follow from their last."""
+        self.buffer.cut(where)
+
+    @torch.no_grad()
+    def sample(self, count: int) -> list[Batch]:
+        """`count` fresh batches. They are gathered together, which costs little more than gathering one."""
+        joined = self._gather(self.draw(count), count) if self.hindsight is None else self._relabelled(count)
+        return [self._mirrored(batch) for batch in _split(joined, count)]
+
+    def draw(self, count: int) -> Draws:
+        """All the randomness of `count` batches, hindsight's aside."""
+        shares = (indices.draw(batches.buffer, self.random, count * size) for batches, indices, size in self._shares())
+        return Draws(tuple(shares), self.shifts.draw(self.random, count * self.samples))
+
+    def gather(self, draws: Draws) -> Batch:
+        """The batch of one slice of what `draw` gave. It draws nothing, reads nothing back and changes nothing."""
+        return self._mirrored(self._gather(draws, 1))
+
+    @property
+    def wants_errors(self) -> bool:
+        return self.indices.wants_errors
+
+    def take_errors(self, batch: Batch, error: Tensor) -> None:
+        """If it `wants_errors`, this follows each update of the critics, with their error on each row of its batch."""
+        self.indices.take_errors(error)
+
+    def _shares(self) -> list[_Share]:
+        shown = round(self.settings.demo_fraction * self.samples) if self.demonstrations.used else 0
+        own, demos = (self._batches, self.indices), (self.demonstrations.batches, self._demo_indices)
+        return [share for share in (_Share(*own, self.samples - shown), _Share(*demos, shown)) if share.size]
+
+    def _gather(self, draws: Draws, count: int) -> Batch:
+        parts = [
+            batches.at(*indices.locate(batches.buffer, numbers))
+            for (batches, indices, _), numbers in zip(self._shares(), draws.shares, strict=True)
+        ]
+        return self.shifts.augment(_joined(parts, count), draws.shifts)
+
+    def _relabelled(self, count: int) -> Batch:
+        """How much hindsight draws depends on what it has gathered, so here the two phases are one."""
+        assert self.hindsight is not None
+        parts = [
+            self.hindsight.sample(batches, partial(indices.sample, batches.buffer, self.random), self.random, count * n)
+            for batches, indices, n in self._shares()
+        ]
+        return self.shifts.augment(_joined(parts, count), self.shifts.draw(self.random, count * self.samples))
+
+    def _mirrored(self, batch: Batch) -> Batch:
+        return batch if self.symmetry is None else self.symmetry.augment(batch)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The stored steps, which `state_dict` leaves out so that checkpoints can share them."""
+        return chain(self.buffer.chunks(), self.demonstrations.chunks())
+
+    def state_dict(self) -> dict[str, Any]:
+        shown = self.demonstrations.state_dict() if self.demonstrations.used else None
+        return {"ring": self.buffer.state_dict(), "demonstrations": shown}
+
+    def load(self, stored: Sequence[Stored], own: Stored | None, rank: int, ranks: int) -> bool:
+        """From what each rank stored. Without one that is this rank's `own`, the steps are dealt out anew.
+
+        Returns whether every step lies where it did.
+        """
+        for state, read in stored:
+            if state.get("demonstrations"):
+                self.demonstrations.load(state["demonstrations"], read(FIRST_SLOT, 2 * FIRST_SLOT))
+        if own is not None:
+            return self.buffer.load(own.state["ring"], own.read_chunks(0, FIRST_SLOT))
+        self.buffer.load_several([(state["ring"], read(0, FIRST_SLOT)) for state, read in stored], rank, ranks)
+        return False
+
+
+def _joined(parts: list[Batch], count: int) -> Batch:
+    """So that each of `count` equal pieces has its share of every part, and weights whose mean is 1."""
+
+    def interleaved(*fields: Tensor) -> Tensor:
+        return torch.cat([field.unflatten(0, (count, -1)) for field in fields], 1).flatten(0, 1)
+
+    joined = parts[0] if len(parts) == 1 else map_tensors(interleaved, *parts)
+    weight = joined.weight.view(count, -1)
+    return joined._replace(weight=(weight / weight.mean(1, keepdim=True).clamp(min=1e-9)).flatten())
+
+
+def _split(joined: Batch, count: int) -> list[Batch]:
+    if count == 1:
+        return [joined]
+    pieces = zip(*(field.chunk(count) for field in leaves(joined)), strict=True)
+    return [with_leaves(joined, fields) for fields in pieces]

@@ -1,4 +1,4 @@
-"""Demonstrations, in a ring of one column that grows and so never forgets."""
+"""Demonstrations, in a buffer of one column that grows and so never forgets."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from supple.config import Config
 from supple.data import Chunk, Obs, leaves
-from supple.replay.ring import Ring
+from supple.replay.batches import Batches
+from supple.replay.buffer import ReplayBuffer
 
 FIRST_SLOT = 2**48  # in a checkpoint, their chunks follow replay's from here on
 
@@ -27,56 +29,63 @@ class Segment(NamedTuple):
 
 
 class Demonstrations:
-    def __init__(self, like: Ring) -> None:
-        self.ring = like
-        self.ring = self._empty(2)
+    def __init__(self, like: ReplayBuffer, config: Config) -> None:
+        self.batches = Batches(_empty(like, 2), config)  # its buffer is replaced as it grows
         self.used = 0  # rows
         self.digests: set[str] = set()  # of the whole episodes that were added
 
-    def _empty(self, rows: int) -> Ring:
-        return Ring(self.ring.obs_layout, self.ring.action.shape[1], rows, 1, self.ring.device)
+    @property
+    def buffer(self) -> ReplayBuffer:
+        return self.batches.buffer
 
     def add(self, segment: Segment) -> None:
         """It goes on from the last segment if that has not ended, and stopped where this one starts."""
-        follows = bool(self.ring.is_open) and all(
-            torch.equal(field[self.used - 1].cpu(), segment.obs[name][0].cpu()) for name, field in self.ring.obs.items()
+        follows = bool(self.buffer.is_open) and all(
+            torch.equal(field[self.used - 1].cpu(), segment.obs[name][0].cpu())
+            for name, field in self.buffer.obs.items()
         )
         first = self.used - follows
         last = first + len(segment.reward)
-        if last + 1 >= self.ring.rows:
-            old, self.ring = self.ring, self._empty(max(last + 2, 2 * self.ring.rows))
-            for name, field in self.ring.fields.items():
+        if last + 1 >= self.buffer.rows:
+            old, self.batches.buffer = self.buffer, _empty(self.buffer, max(last + 2, 2 * self.buffer.rows))
+            for name, field in self.buffer.fields.items():
                 field[: self.used] = old.fields[name][: self.used]
-        ring = self.ring
-        for name, field in ring.obs.items():
+        buffer = self.buffer
+        for name, field in buffer.obs.items():
             field[first : last + 1] = segment.obs[name]
-        ring.action[first:last], ring.reward[first:last] = segment.action, segment.reward
-        ring.is_transition[first:last], ring.terminated[last - 1] = True, segment.terminated
-        ring.newest[0], ring.is_open[0], self.used = last, not segment.ended, last + 1
+        buffer.action[first:last], buffer.reward[first:last] = segment.action, segment.reward
+        buffer.is_transition[first:last], buffer.terminated[last - 1] = True, segment.terminated
+        buffer.newest[0], buffer.is_open[0], self.used = last, not segment.ended, last + 1
 
     def chunks(self) -> Iterator[Chunk]:
-        return (chunk._replace(start=FIRST_SLOT + chunk.start) for chunk in self.ring.chunks())
+        return (chunk._replace(start=FIRST_SLOT + chunk.start) for chunk in self.buffer.chunks())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ring": self.ring.state_dict(), "digests": " ".join(sorted(self.digests))}
+        return {"ring": self.buffer.state_dict(), "digests": " ".join(sorted(self.digests))}
 
     def load(self, state: Mapping[str, Any], chunks: Iterable[tuple[int, Mapping[str, Tensor]]]) -> None:
         """A further call, with another rank's state, adds the segments that are not yet held."""
-        stored = self._empty(state["ring"]["rows"])
+        stored = _empty(self.buffer, state["ring"]["rows"])
         stored.load(state["ring"], ((start - FIRST_SLOT, tensors) for start, tensors in chunks))
         self.digests.update(state["digests"].split())
         if not self.used:
-            self.ring, self.used = stored, int(stored.newest) + 1
+            self.batches.buffer, self.used = stored, int(stored.newest) + 1
             return
-        held = {segment.digest() for segment in _segments(self.ring)}
+        held = {segment.digest() for segment in _segments(self.buffer)}
         for segment in _segments(stored):
             if segment.digest() not in held:
                 self.add(segment)
 
 
-def _segments(ring: Ring) -> Iterator[Segment]:
+def _empty(like: ReplayBuffer, rows: int) -> ReplayBuffer:
+    return ReplayBuffer(like.obs_layout, like.action.shape[1], rows, 1, like.device)
+
+
+def _segments(buffer: ReplayBuffer) -> Iterator[Segment]:
     first = 0
-    for last in (~ring.is_transition[: int(ring.newest) + 1]).nonzero()[:, 0].tolist():
-        obs = {name: field[first : last + 1] for name, field in ring.obs.items()}
-        yield Segment(obs, ring.action[first:last], ring.reward[first:last], bool(ring.terminated[last - 1]), True)
+    for last in (~buffer.is_transition[: int(buffer.newest) + 1]).nonzero()[:, 0].tolist():
+        obs = {name: field[first : last + 1] for name, field in buffer.obs.items()}
+        yield Segment(
+            obs, buffer.action[first:last], buffer.reward[first:last], bool(buffer.terminated[last - 1]), True
+        )
         first = last + 1

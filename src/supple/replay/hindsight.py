@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from supple.data import HISTORY_MASK, Obs, Random, where_rows
+from supple.data import HISTORY_MASK, Batch, Obs, Random, where_rows
 from supple.errors import EnvError
-from supple.replay.ring import Ring
+from supple.replay.batches import Batches
+from supple.replay.buffer import ReplayBuffer
 from supple.spaces.groups import ACHIEVED, DESIRED
 
 GoalFunction = Callable[[Any, Any, Any], Any]
@@ -37,31 +38,44 @@ class Hindsight:
         self.compute_reward: GoalFunction | None = None
         self.compute_terminated: GoalFunction | None = None
 
-    def draw_goals(self, ring: Ring, row: Tensor, env: Tensor, random: Random) -> NewGoals:
+    def sample(self, batches: Batches, draw: Draw, random: Random, size: int) -> Batch:
+        buffer, (row, env) = batches.buffer, draw(size)
+        new = self.draw_goals(buffer, row, env, random)
+        if self.draws > 1:
+            self.redraw_idle(buffer, row, env, new, draw, random)
+        batch = batches.transitions(row, env, self.outcomes(buffer, row, env, new, *batches.outcomes(row, env)))
+        return batch._replace(obs=new.shown_in(batch.obs), next_obs=new.shown_in(batch.next_obs))
+
+    def draw_goals(self, buffer: ReplayBuffer, row: Tensor, env: Tensor, random: Random) -> NewGoals:
         """For `share` of the samples, what was achieved after their own step or a later one of their segment."""
         chance, position = random.uniform(2, len(row))
         samples = (chance < self.share).nonzero()[:, 0]
-        return NewGoals(samples, _achieved_later(ring, row[samples], env[samples], position[samples]))
+        return NewGoals(samples, _achieved_later(buffer, row[samples], env[samples], position[samples]))
 
-    def redraw_idle(self, ring: Ring, row: Tensor, env: Tensor, new: NewGoals, draw: Draw, random: Random) -> None:
+    def redraw_idle(
+        self, buffer: ReplayBuffer, row: Tensor, env: Tensor, new: NewGoals, draw: Draw, random: Random
+    ) -> None:
         """Replaces, in place, samples that start at their new goal by others that have to reach theirs.
 
         An untouched object achieves its own place, which teaches only not to touch it (Manela and Biess 2021).
         """
-        idle = self._is_met(ring, row[new.samples], env[new.samples], new.goals).nonzero()[:, 0]
+        idle = self._is_met(buffer, row[new.samples], env[new.samples], new.goals).nonzero()[:, 0]
         if not len(idle):
             return
         other_row, other_env = draw(len(idle) * (self.draws - 1))
-        other_goals = _achieved_later(ring, other_row, other_env, random.uniform(len(other_row)))
-        is_unmet = ~self._is_met(ring, other_row, other_env, other_goals).view(len(idle), -1)
+        other_goals = _achieved_later(buffer, other_row, other_env, random.uniform(len(other_row)))
+        is_unmet = ~self._is_met(buffer, other_row, other_env, other_goals).view(len(idle), -1)
         found, first = is_unmet.max(1)
-        chosen, replaced = (torch.arange(len(idle), device=ring.device) * (self.draws - 1) + first)[found], idle[found]
+        chosen, replaced = (
+            (torch.arange(len(idle), device=buffer.device) * (self.draws - 1) + first)[found],
+            idle[found],
+        )
         samples = new.samples[replaced]
         row[samples], env[samples], new.goals[replaced] = other_row[chosen], other_env[chosen], other_goals[chosen]
 
-    def _is_met(self, ring: Ring, row: Tensor, env: Tensor, goals: Tensor) -> Tensor:
+    def _is_met(self, buffer: ReplayBuffer, row: Tensor, env: Tensor, goals: Tensor) -> Tensor:
         """Whether standing at these rows already earns what the goals themselves do."""
-        achieved = ring.obs[ACHIEVED][ring.slot(row, env)]
+        achieved = buffer.obs[ACHIEVED][buffer.slot(row, env)]
         return self._rewards(achieved, goals) >= self._rewards(goals.to(achieved.dtype), goals)
 
     def _rewards(self, achieved: Tensor, goals: Tensor) -> Tensor:
@@ -70,20 +84,27 @@ class Hindsight:
         return _judge(self.compute_reward, achieved, goals) if len(goals) else torch.zeros(0, device=goals.device)
 
     def outcomes(
-        self, ring: Ring, row: Tensor, env: Tensor, new: NewGoals, rewards: Tensor, terminated: Tensor, taken: Tensor
+        self,
+        buffer: ReplayBuffer,
+        row: Tensor,
+        env: Tensor,
+        new: NewGoals,
+        rewards: Tensor,
+        terminated: Tensor,
+        taken: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Every step of each n-step window, judged anew. A window ends where its new goal ends the episode."""
         relabelled, offset = taken[new.samples].nonzero().T
         if not len(offset):
             return rewards, terminated, taken
         sample = new.samples[relabelled]
-        achieved = ring.obs[ACHIEVED][ring.slot(row[sample] + offset + 1, env[sample])]
+        achieved = buffer.obs[ACHIEVED][buffer.slot(row[sample] + offset + 1, env[sample])]
         goals = new.goals[relabelled]
         rewards[sample, offset] = self._rewards(achieved, goals)
         if self.compute_terminated is not None:
             ends = terminated[sample, offset]
             if ends.any():  # an end that the old goal does not explain, such as a fall, stands
-                old_goals = ring.obs[DESIRED][ring.slot(row[sample] + offset, env[sample])]
+                old_goals = buffer.obs[DESIRED][buffer.slot(row[sample] + offset, env[sample])]
                 ends = ends.masked_scatter(ends, _judge(self.compute_terminated, achieved[ends], old_goals[ends]) == 0)
             terminated[sample, offset] = ends | (_judge(self.compute_terminated, achieved, goals) != 0)
         return rewards, terminated, taken & (terminated.cumsum(-1) == terminated)
@@ -95,18 +116,18 @@ NO_COMPUTE_REWARD = (
 )
 
 
-def _achieved_later(ring: Ring, row: Tensor, env: Tensor, position: Tensor) -> Tensor:
+def _achieved_later(buffer: ReplayBuffer, row: Tensor, env: Tensor, position: Tensor) -> Tensor:
     """`position` goes from 0, right after each row's step, to 1, at the end of its segment."""
-    later = row + 1 + (position * _steps_left(ring, row, env)).long()
-    return ring.obs[ACHIEVED][ring.slot(later, env)].to(ring.obs[DESIRED].dtype)
+    later = row + 1 + (position * _steps_left(buffer, row, env)).long()
+    return buffer.obs[ACHIEVED][buffer.slot(later, env)].to(buffer.obs[DESIRED].dtype)
 
 
-def _steps_left(ring: Ring, row: Tensor, env: Tensor) -> Tensor:
+def _steps_left(buffer: ReplayBuffer, row: Tensor, env: Tensor) -> Tensor:
     """The transitions from each row to the end of its segment."""
     reach = 64
     while True:
-        ahead = ring.slot(row[:, None] + torch.arange(reach, device=ring.device), env[:, None])
-        steps = ring.is_transition.take(ahead).cummin(-1).values.sum(-1)
+        ahead = buffer.slot(row[:, None] + torch.arange(reach, device=buffer.device), env[:, None])
+        steps = buffer.is_transition.take(ahead).cummin(-1).values.sum(-1)
         if reach >= FURTHEST_GOAL or not (steps == reach).any():
             return steps
         reach *= 4

@@ -1,1 +1,1 @@
-"""Collecting, updating, evaluating and logging."""
+"""The loop, and the parts that it drives."""

@@ -2,39 +2,51 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
+from supple.collect.episodes import Episode
+from supple.collect.rollouts import Evaluation
+from supple.collect.source import Source
 from supple.config import Config
 from supple.data import Batch, Obs
 from supple.errors import CodeError
 from supple.learn.networks import Learner
 from supple.policy import Policy
-from supple.train.episodes import Episode
-from supple.train.evaluation import Evaluation
+from supple.train.stop import Stop
+from supple.train.trainer import Trainer
 
 Metrics = Mapping[str, Any] | None
 EVENTS = ("on_start", "on_step", "on_episode", "on_update_start", "on_update_end", "on_evaluation", "on_end")
 
 
-class Run(Protocol):
+class Run:
     """What a callback may use of the run."""
 
-    config: Config
+    def __init__(self, trainer: Trainer, source: Source, stop: Stop) -> None:
+        self._trainer, self._source, self._stop = trainer, source, stop
 
     @property
-    def step_count(self) -> int: ...
+    def config(self) -> Config:
+        return self._trainer.config
+
+    @property
+    def step_count(self) -> int:
+        return self._trainer.clock.now
 
     @property
     def env(self) -> Any:
         """The environment as it was given or made; a list, where supple made several copies; None with workers."""
+        return self._source.env
 
     @property
-    def policy(self) -> Policy: ...
+    def policy(self) -> Policy:
+        return self._trainer.policy
 
     def stop(self) -> None:
         """Ends `learn` after the current vector step."""
+        self._stop.ask()
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,8 @@ class Callback:
 
 
 class Callbacks:
+    run: Run
+
     def __init__(self, callbacks: Iterable[Callback] | Callback) -> None:
         self.all = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         for callback in self.all:
@@ -119,9 +133,15 @@ class Callbacks:
     def wants(self, event: str) -> bool:
         return bool(self.handlers[event])
 
-    def emit(self, name: str, run: Run, event: Any) -> None:
+    def emit(self, name: str, event: Any) -> None:
+        """Within the loop, where a rank keeps its error until the others can raise it too."""
+        if self.handlers[name]:
+            with self.run._trainer.ranks.holding():
+                self.call(name, event)
+
+    def call(self, name: str, event: Any) -> None:
         for handler in self.handlers[name]:
-            returned = handler(run, event)
+            returned = handler(self.run, event)
             try:
                 metrics = {str(key): float(value) for key, value in ({} if returned is None else returned).items()}
             except (AttributeError, TypeError, ValueError, RuntimeError):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from supple.collect.soundness import LARGEST_VALUE
 from supple.data import Obs, Step, copy_as_tensor, leaves, to_device
 from supple.errors import FileError, SpaceError, import_extra, suggest, warn
 from supple.replay.demonstrations import Segment
 from supple.spaces import Spaces
-from supple.train.fit import check_same_spaces
-from supple.train.soundness import LARGEST_VALUE
+from supple.spaces.matching import check_same_spaces
 from supple.train.trainer import Trainer
 
 FIELDS = ("observations", "actions", "rewards", "terminations")  # as Minari names them
@@ -36,7 +36,7 @@ def add_episodes(trainer: Trainer, source: str | Iterable[Any]) -> None:
         raise SpaceError("The demonstrations hold no episode.")
     if trainer.config.actor.squash and max(segment.action.abs().max() for segment in segments) > 1.001:
         warn("Some demonstrated actions lie outside the action bounds, and are clipped to them.")
-    held = trainer.sampler.demonstrations
+    held = trainer.replay.demonstrations
     known = set(held.digests)
     for segment in segments:
         if (digest := segment.digest()) not in known:
@@ -52,7 +52,7 @@ def add_steps(trainer: Trainer, obs: Obs, action: Tensor, step: Step, where: Ten
         ends = bool(step.terminated[env]), bool(step.terminated[env] | step.truncated[env])
         segment = Segment(both, action[env, None], step.reward[env, None], *ends)
         if _is_sound(segment):
-            trainer.sampler.demonstrations.add(segment)
+            trainer.replay.demonstrations.add(segment)
 
 
 def _minari_dataset(name: str) -> Any:
@@ -98,6 +98,6 @@ def _observe(trainer: Trainer, segment: Segment) -> None:
     """Demonstrations may hold the only rewards and reach the only far states, so the normalisers see them too."""
     learner, every = trainer.learner, torch.ones_like(segment.reward, dtype=torch.bool)
     learner.observe({name: x[:-1] for name, x in segment.obs.items()}, every)
-    if learner.reward_scale.adaptive and trainer.config.critic.learn:
+    if trainer.scales_rewards:
         returns = accumulate(segment.reward.tolist(), lambda total, reward: trainer.config.gamma * total + reward)
         learner.reward_scale.observe(torch.tensor(list(returns), device=trainer.device), every)

@@ -1,76 +1,70 @@
-"""Scoring a policy."""
+"""Where a run's policy is scored: in a second environment if there is one, and else in those it trains in."""
 
-from dataclasses import dataclass
+from contextlib import closing
+from typing import Any
 
-import numpy as np
-import torch
-
-from supple.data import Random, where_rows
+from supple.collect.local import Local
+from supple.collect.manual import Manual
+from supple.collect.rollouts import Evaluation, evaluate
+from supple.collect.source import Source
 from supple.envs.adapter import Adapter
-from supple.envs.info import find_success
-from supple.errors import EnvError, SettingError
+from supple.envs.copies import Copies
+from supple.envs.goals import goal_method
+from supple.envs.sources import is_shipped_id
+from supple.errors import EnvError
 from supple.policy import Policy
-from supple.train.episodes import on_host, success_of
+from supple.replay.hindsight import NO_COMPUTE_REWARD, Hindsight
+from supple.train.resolve import Setup, open_for_evaluation
 
-LONGEST_EPISODE = 1_000_000
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The result of `evaluate`, and the event of `Callback.on_evaluation`.
-
-    `success_rate` is the mean of `info["is_success"]` (or `"success"`) at the episodes' ends; None without it.
-    """
-
-    returns: list[float]
-    lengths: list[int]
-    success_rate: float | None
-
-    @property
-    def mean_return(self) -> float:
-        return float(np.mean(self.returns))
-
-    @property
-    def std_return(self) -> float:
-        return float(np.std(self.returns))
-
-    def metrics(self) -> dict[str, float]:
-        metrics = {"eval/mean_reward": self.mean_return, "eval/mean_ep_length": float(np.mean(self.lengths))}
-        return metrics if self.success_rate is None else metrics | {"eval/success_rate": self.success_rate}
+_NO_JUDGE_BESIDE_WORKERS = (
+    "`replay.hindsight` calls `compute_reward` in the learner's process, and all environments are in workers. "
+    "Pass one as `eval_env`, set `eval_every` so that a copy is made, or set workers=0."
+)
 
 
-@torch.no_grad()
-def evaluate(policy: Policy, envs: Adapter, episodes: int, seed: int, deterministic: bool = True) -> Evaluation:
-    """Each environment owes a fixed share of the episodes. Taking the first to end would favour the short ones."""
-    if not isinstance(episodes, int | np.integer) or episodes < 1:
-        raise SettingError(f"`episodes` should be a whole number from 1, not {episodes!r}.")
-    count, random = envs.spaces.num_envs, Random(seed, "evaluation", policy.device)
-    owed = (episodes + np.arange(count)) // count
-    totals, steps = np.zeros(count), np.zeros(count, np.int64)
-    returns, lengths, successes = [], [], []
-    obs, state = envs.reset(seed), torch.zeros(count, policy.state_size, device=policy.device)
-    while owed.any():
-        for env in np.flatnonzero(owed == 0).tolist():
-            envs.rest(env)
-        noise = None if deterministic else random.normal(count, policy.actions.size)
-        action, state = policy.advance(obs, state, noise)
-        step = envs.step(action.nan_to_num())
-        obs, ended = step.obs, step.terminated | step.truncated
-        if policy.state_size:
-            state = where_rows((ended if step.idle is None else ended | step.idle).to(policy.device), 0, state)
-        moved = True if step.idle is None else ~step.idle.cpu().numpy()
-        totals += np.where(moved, step.reward.cpu().numpy(), 0)
-        steps += moved & (owed > 0)
-        for env in np.flatnonzero(ended.cpu().numpy()).tolist():
-            if owed[env]:
-                owed[env] -= 1
-                returns.append(float(totals[env]))
-                lengths.append(int(steps[env]))
-                successes.append(success_of(on_host(find_success(step.info)), env))
-            totals[env] = steps[env] = 0
-        if steps.max() >= LONGEST_EPISODE:
-            raise EnvError(
-                f"An episode has not ended after {LONGEST_EPISODE:,} steps. Give the environment a time limit."
-            )
-    known = [success for success in successes if success is not None]
-    return Evaluation(returns, lengths, float(np.mean(known)) if known else None)
+class Evaluator:
+    def __init__(self, setup: Setup, source: Source, policy: Policy) -> None:
+        self.setup, self.config, self.source, self.policy = setup, setup.config, source, policy
+        self.envs, self.may_copy = setup.eval_envs, setup.may_copy
+        self.side_by_side: Adapter | None = None  # for periodic evaluation, where copies cost nothing
+
+    def _second(self) -> Adapter | None:
+        if self.envs is None and self.may_copy:
+            self.envs = open_for_evaluation(self.config.env, self.setup.spaces, self.config)
+        return self.envs
+
+    def evaluate(self, episodes: int, seed: int, deterministic: bool = True) -> Evaluation:
+        if (second := self._second()) is not None:
+            return evaluate(self.policy, second, episodes, seed, deterministic)
+        return self.source.evaluate(self.policy, episodes, seed, deterministic)
+
+    def evaluate_periodically(self, seed: int) -> Evaluation:
+        """A call of the policy costs what a simulator's step does, so episodes share it if they may."""
+        config, setup = self.config, self.setup
+        copies = min(config.eval_episodes, setup.spaces.num_envs) if isinstance(setup.envs, Copies) else 1
+        if copies == 1 or setup.eval_envs is not None or config.wrappers or not is_shipped_id(config.env):
+            return self.evaluate(config.eval_episodes, seed)
+        self.side_by_side = self.side_by_side or open_for_evaluation(config.env, setup.spaces, config, copies)
+        return evaluate(self.policy, self.side_by_side, config.eval_episodes, seed)
+
+    def evaluate_in(self, env: Any, episodes: int, seed: int, deterministic: bool) -> Evaluation:
+        source = self.source
+        if isinstance(source, Local) and getattr(env, "unwrapped", env) is getattr(source.env, "unwrapped", source.env):
+            source.lend()
+        with closing(open_for_evaluation(env, self.setup.spaces, self.config)) as envs:
+            return evaluate(self.policy, envs, episodes, seed, deterministic)
+
+    def lend_goals(self, hindsight: Hindsight) -> None:
+        """New goals are judged where the learner is, so with workers only a second environment can do it."""
+        own = self.setup.envs
+        for envs in filter(None, (self._second() if self.setup.pool else self.envs, own)):
+            if compute_reward := goal_method(envs.env, "compute_reward"):
+                hindsight.compute_reward = compute_reward
+                hindsight.compute_terminated = goal_method(envs.env, "compute_terminated")
+        if hindsight.compute_reward is None and not isinstance(self.source, Manual):
+            raise EnvError(NO_COMPUTE_REWARD if own or self.envs else _NO_JUDGE_BESIDE_WORKERS)
+
+    def close(self) -> None:
+        for envs in filter(None, (self.envs, self.side_by_side)):
+            envs.close()
+        self.envs, self.side_by_side, self.may_copy = None, None, False

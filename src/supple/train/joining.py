@@ -2,13 +2,11 @@
 
 from typing import Any
 
+from supple.collect.workers import worker
+from supple.config import Fact, settings_that
 from supple.config.tree import to_stored
 from supple.errors import SettingError
 from supple.train.trainer import Trainer
-from supple.train.workers import worker
-
-# Each rank may have a simulator and hardware of its own.
-_MAY_DIFFER = ("env", "env_kwargs", "wrappers", "device", "threads", "progress", "cluster", "label", "replay.device")
 
 
 def join_ranks(trainer: Trainer) -> None:
@@ -16,7 +14,8 @@ def join_ranks(trainer: Trainer) -> None:
     if ranks.size == 1:
         return
     own = _dotted(to_stored(config)) | {"spaces": trainer.spaces.to_stored(), "device type": trainer.device.type}
-    first, *others = ranks.gather({name: value for name, value in own.items() if name not in _MAY_DIFFER})
+    may_differ = settings_that(Fact.MAY_DIFFER_BY_RANK)
+    first, *others = ranks.gather({name: value for name, value in own.items() if name not in may_differ})
     for rank, other in enumerate(others, 1):
         if differing := [name for name in first if first[name] != other.get(name)]:
             name = differing[0]

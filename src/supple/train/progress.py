@@ -37,8 +37,9 @@ class ProgressBar:
             self.bar.stop()
 
     def is_due(self) -> bool:
-        wait = LINE_SECONDS if self.bar.disable else REDRAW_SECONDS
-        return self.enabled and time.monotonic() - self.shown_at >= wait
+        return self.enabled and time.monotonic() - self.shown_at >= (
+            LINE_SECONDS if self.bar.disable else REDRAW_SECONDS
+        )
 
     def show(self, step: int, train_return: float | None, eval_return: float | None) -> None:
         if not self.enabled:
@@ -57,7 +58,3 @@ class ProgressBar:
             self.console.print(text, soft_wrap=True)
         else:
             self.bar.update(self.task, completed=step, description=text, refresh=True)
-
-    def note(self, text: str) -> None:
-        if self.enabled:
-            self.console.print(text, soft_wrap=True)

@@ -1,16 +1,19 @@
-"""The ring and the sampler against plain lists of what happened."""
+"""The buffer and its batches against plain lists of what happened."""
 
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 
 from supple import Config
 from supple.data import HISTORY_MASK, PREVIOUS_ACTION, ROWS, Transition
-from supple.replay import ring as ring_module
-from supple.replay.ring import Ring
-from supple.replay.sampler import Sampler
+from supple.replay import Replay
+from supple.replay import buffer as buffer_module
+from supple.replay.buffer import ReplayBuffer
+from supple.spaces import ActionMap, Groups
+from tests.support.envs import UNIT
 
 GAMMA = 0.9
 LAYOUT = {"obs": ((1,), torch.float32)}
@@ -20,7 +23,7 @@ class World:
     """Every observation is a number of its own, from 1. The action taken at it is minus that number."""
 
     def __init__(self, rows, envs, seed=0, length=None, gaps=0.0):
-        self.ring = Ring(LAYOUT, 1, rows * envs, envs, torch.device("cpu"))
+        self.buffer = ReplayBuffer(LAYOUT, 1, rows * envs, envs, torch.device("cpu"))
         self.random, self.length, self.gaps = random.Random(seed), length, gaps
         self.after, self.before = {}, {}  # observation -> (reward, terminated, successor), and -> predecessor
         self.last = envs
@@ -43,10 +46,12 @@ class World:
             self.obs[env], self.t[env] = (self.fresh(), 0) if ended else (successor, self.t[env])
         obs, action, reward, successor, *flags = (torch.tensor(column) for column in zip(*rows, strict=True))
         obs, action, successor = (x.float()[:, None] for x in (obs, action, successor))
-        self.ring.add(Transition({"obs": obs}, action, reward.float(), {"obs": successor}, *flags))
+        self.buffer.add(Transition({"obs": obs}, action, reward.float(), {"obs": successor}, *flags))
 
     def sample(self, **settings):
-        return Sampler(self.ring, [], None, Config(**{"gamma": GAMMA, "batch_size": 64, **settings})).sample(2)[1]
+        config, buffer = Config(**{"gamma": GAMMA, "batch_size": 64, **settings}), self.buffer
+        with mock.patch("supple.replay.ReplayBuffer", return_value=buffer):
+            return Replay(Groups.stored(UNIT, config), ActionMap(UNIT), buffer.envs, config, buffer.device).sample(2)[1]
 
     def n_step(self, obs, n):
         total, discount = 0.0, 1.0
@@ -147,22 +152,22 @@ def test_recency_draws_with_a_density_that_rises_linearly():
 @pytest.mark.parametrize("slots_a_chunk", [1, 4, 7, 1000])
 def test_a_chunks_version_changes_whenever_its_content_does(monkeypatch, slots_a_chunk):
     world = World(rows=9, envs=3, gaps=0.2)
-    monkeypatch.setattr(ring_module, "CHUNK_BYTES", slots_a_chunk * world.ring.bytes_per_step)
+    monkeypatch.setattr(buffer_module, "CHUNK_BYTES", slots_a_chunk * world.buffer.bytes_per_step)
     seen = {}
     for _ in range(60):
         world.step()
-        for chunk in world.ring.chunks():
+        for chunk in world.buffer.chunks():
             content = [tensor.tolist() for tensor in chunk.tensors.values()]
             assert seen.setdefault((chunk.start, chunk.version), content) == content
 
 
 @pytest.mark.parametrize(("rows", "envs"), [(100, 1), (20, 5), (6, 2)])
-def test_steps_are_dealt_out_anew_to_a_ring_of_another_shape(rows, envs):
+def test_steps_are_dealt_out_anew_to_a_buffer_of_another_shape(rows, envs):
     world = World(rows=16, envs=3)
     for _ in range(30):
         world.step()
-    old, world.ring = world.ring, Ring(LAYOUT, 1, rows * envs, envs, torch.device("cpu"))
-    assert not world.ring.load(old.state_dict(), [(chunk.start, chunk.tensors) for chunk in old.chunks()])
+    old, world.buffer = world.buffer, ReplayBuffer(LAYOUT, 1, rows * envs, envs, torch.device("cpu"))
+    assert not world.buffer.load(old.state_dict(), [(chunk.start, chunk.tensors) for chunk in old.chunks()])
     batch = world.sample(batch_size=2000)
     pairs = {
         (int(x), int(y)) for x, y, w in zip(batch.obs["obs"], batch.next_obs["obs"], batch.weight, strict=True) if w

@@ -1,7 +1,7 @@
-"""A ring of [time, env] with a write position for each environment.
+"""The replay buffer: a ring of [time, env], with a write position for each environment.
 
 Each observation is stored once: a transition's successor is the next row. So the last observation of a segment takes
-a row that is marked as no transition, and the newest row is always such a one. Anything that walks along the ring
+a row that is marked as no transition, and the newest row is always such a one. Anything that walks along the buffer
 stops at those rows, and so never crosses an episode's end, a gap, or the write position.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from supple.data import Chunk, Random, Transition
+from supple.data import Chunk, Transition
 from supple.errors import SettingError
 
 Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
@@ -22,10 +22,10 @@ Chunks = Iterable[tuple[int, Mapping[str, Tensor]]]  # each with its first slot
 CHUNK_BYTES = 4 * 2**20  # a save rewrites the chunk that it stopped in, so they are small
 
 
-class Ring:
+class ReplayBuffer:
     """A row's number grows for ever. It lies in the slot (number mod `rows`) × `envs` + env of each flat field.
 
-    Its tensors change only in place, because tapes hold them.
+    Its tensors change only in place, because compiled code holds them.
     """
 
     def __init__(self, obs_layout: Layout, action_size: int, capacity: int, envs: int, device: torch.device) -> None:
@@ -64,11 +64,12 @@ class Ring:
     def slot(self, row: Tensor, env: Tensor) -> Tensor:
         return row % self.rows * self.envs + env
 
-    def add(self, step: Transition, envs: slice | None = None) -> None:
-        """A step of all environments, or of those in `envs`."""
+    def add(self, step: Transition, envs: slice | None = None) -> Tensor:
+        """A step of all environments, or of those in `envs`. Returns the slots that it took."""
         index, newest, is_open = self.env_index, self.newest, self.is_open
         if envs is not None:
             index, newest, is_open = index[envs], newest[envs], is_open[envs]
+            self.is_uneven = True
         row, spare = newest + ~is_open, self.slots + index
         here = torch.where(step.real, self.slot(row, index), spare)
         there = torch.where(step.real, self.slot(row + 1, index), spare)
@@ -80,18 +81,11 @@ class Ring:
         self.is_transition.index_copy_(0, here, step.real).index_fill_(0, there, False)
         newest.copy_(torch.where(step.real, row + 1, newest))
         is_open.copy_(step.real & ~step.ended)
-        self.is_uneven |= envs is not None
-
-    def draw_envs(self, random: Random, *shape: int) -> Tensor:
-        """In proportion to their rows, or the few steps of a slow or lost worker would be drawn over and over."""
-        if not self.is_uneven:
-            return random.integers(self.envs, *shape)
-        ends = self.newest.clamp(0, self.rows).cumsum(0)
-        return torch.bucketize(random.uniform(*shape) * ends[-1], ends[:-1], right=True)
+        return here
 
     def cut(self, where: Tensor) -> None:
         """The next observation of these environments does not follow from their last."""
-        self.is_open &= ~where.to(self.device)
+        self.is_open.logical_and_(~where.to(self.device))
 
     def chunks(self) -> Iterator[Chunk]:
         """The parts that have been written to."""
@@ -110,10 +104,14 @@ class Ring:
         return {"rows": self.rows, "newest": self.newest.clone(), "is_open": self.is_open.clone()}
 
     def load(self, state: Mapping[str, Any], chunks: Chunks) -> bool:
-        """Returns whether the stored ring had this one's shape. If not, its steps are dealt out anew."""
+        """Returns whether the stored buffer had this one's shape. If not, its steps are dealt out anew."""
         rows, envs = state["rows"], len(state["newest"])
         same = (rows, envs) == (self.rows, self.envs)
-        source = self if same else Ring(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
+        source = (
+            self
+            if same
+            else ReplayBuffer(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
+        )
         for start, tensors in chunks:
             for name, field in source.fields.items():
                 field[start : start + len(tensors[name])].copy_(tensors[name])
@@ -124,10 +122,10 @@ class Ring:
         return same
 
     def load_several(self, stored: Sequence[tuple[Mapping[str, Any], Chunks]], part: int, parts: int) -> None:
-        """Takes one of `parts` shares of the steps in stored rings of one shape, which were those of a job's ranks."""
+        """Takes one of `parts` shares of the steps that a job's ranks stored, in buffers of one shape."""
         rows, each = stored[0][0]["rows"], len(stored[0][0]["newest"])
         envs = each * len(stored)
-        joined = Ring(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
+        joined = ReplayBuffer(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
         for index, (state, chunks) in enumerate(stored):
             joined.newest[index * each : (index + 1) * each] = state["newest"]
             for start, tensors in chunks:
@@ -137,7 +135,7 @@ class Ring:
                     field[target] = tensors[name]
         self._take_over(joined, part, parts)
 
-    def _take_over(self, source: "Ring", part: int = 0, parts: int = 1) -> None:
+    def _take_over(self, source: "ReplayBuffer", part: int = 0, parts: int = 1) -> None:
         kept = min(source.rows, math.ceil(parts * self.slots / source.envs))
         numbers = [torch.arange(max(newest + 1 - kept, 0), newest + 1) for newest in source.newest.tolist()]
         line = torch.cat([source.slot(rows, env) for rows, env in zip(numbers, source.env_index, strict=True)])

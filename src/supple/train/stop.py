@@ -1,10 +1,44 @@
-"""Signals that ask a run to stop. They set a flag, so that the loop can save at a boundary first."""
+"""What asks a run to stop: a callback, a score or a signal. Each sets a flag, so that the loop ends at a boundary."""
 
 import os
 import signal
 import threading
 from types import FrameType
 from typing import Any, Self
+
+from supple.distributed import Ranks
+
+
+class Stop:
+    def __init__(self, ranks: Ranks, at_return: float | None) -> None:
+        self.ranks, self.at_return = ranks, at_return
+        self.is_asked = self.is_agreed = False  # by this rank, and by all
+        self.signals = StopSignals(can_save=False)
+
+    def listening(self, can_save: bool) -> "StopSignals":
+        """Around a call of `learn`."""
+        self.is_asked = self.is_agreed = False
+        self.signals = StopSignals(can_save, ignores_repeats=self.ranks.size > 1)
+        return self.signals
+
+    def ask(self) -> None:
+        self.is_asked = True
+        self.is_agreed |= self.ranks.size == 1
+
+    def ask_if_enough(self, score: float | None) -> None:
+        if score is not None and self.at_return is not None and score >= self.at_return:
+            self.ask()
+
+    def has_signal(self) -> bool:
+        return self.signals.received is not None
+
+    def is_due(self) -> bool:
+        """Several ranks agree on it here, and on any error that one of them holds."""
+        if self.ranks.size > 1:
+            is_asked, number = self.ranks.agree(self.is_asked, self.signals.received or 0)
+            self.is_agreed, self.signals.received = bool(is_asked), number or self.signals.received
+            return bool(is_asked or number)
+        return self.is_agreed or self.signals.received is not None
 
 
 class StopSignals:

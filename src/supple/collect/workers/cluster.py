@@ -8,8 +8,8 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from supple.collect.workers.collector import Collector
 from supple.errors import ClusterError, import_extra, warn
-from supple.train.workers.collector import Collector
 
 CONNECT_SECONDS = 5.0
 

@@ -1,29 +1,25 @@
 """Acting while training: warm-up, held noise, and a mix of added noises."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from supple.collect.parameter_noise import ParameterNoise
+from supple.collect.soundness import sanitised
 from supple.config import Config
 from supple.data import Obs, Random, to_device, where_rows
 from supple.nets.actors import Actor, one_hot_max
 from supple.spaces import ActionMap
-from supple.tape import ModuleTape
-from supple.train.parameter_noise import ParameterNoise
 
 
 class Explorer:
-    """It never reads a value back, except under parameter noise."""
+    """Its state is tensors that change only in place. It never reads a value back, except under parameter noise."""
 
     def __init__(self, actor: Actor, actions: ActionMap, envs: int, config: Config, device: torch.device) -> None:
         self.settings, self.discrete, self.squash = config.exploration, actions.discrete, config.actor.squash
-        self.actor: Callable[..., Sequence[Tensor]] = (
-            partial(ModuleTape().run, actor) if actor.may_be_taped() else actor
-        )
+        self.actor, self.actions, self.names = actor, actions, tuple(actor.encoder.groups.layout())
         self.carry, self.shape, self.device = actor.encoder.carry, (envs, actions.size), device
         self.random = Random(config.seed, "exploration", device)
         self.state = torch.zeros(envs, self.carry.size, device=device)
@@ -44,14 +40,24 @@ class Explorer:
         has_parameter_noise = any(noise.kind == "parameter" for noise in mix)
         self.parameter_noise = ParameterNoise(actor, mix, self.random) if has_parameter_noise else None
 
-    def act(self, obs: Obs, at_random: bool) -> Tensor:
+    def act(self, obs: Obs, at_random: bool) -> tuple[Tensor, Tensor]:
+        """`explore`, for an observation on any device."""
+        for name in self.names:
+            if obs[name].device != self.device:
+                return self.explore(to_device({name: obs[name] for name in self.names}, self.device), at_random)
+        return self.explore(obs, at_random)
+
+    @torch.no_grad()
+    def explore(self, obs: Obs, at_random: bool) -> tuple[Tensor, Tensor]:
+        """The action in the learner's units and in the environment's. Whatever `obs` holds, it is finite."""
+        obs = {name: sanitised(obs[name]) for name in self.names}
         state = where_rows(self.starts, 0, self.state) if self.carry.size else self.state
         noise = self._held_noise()
         if len(self.settings.noise) > 1:
             drawn = torch.bucketize(self.random.uniform(len(noise)), self.mix_odds)
-            self.choice = torch.where(self.starts, drawn, self.choice)
+            self.choice.copy_(torch.where(self.starts, drawn, self.choice))
         if self.carry.size or not at_random:
-            action, self.state = self.actor(obs, state, noise)
+            action, next_state = self.actor(obs, state, noise)
         if self.parameter_noise is not None:
             self.parameter_noise.prepare(obs, state, self.starts, self.choice, redraw=not at_random)
         if at_random:
@@ -61,25 +67,26 @@ class Explorer:
                 action = self.parameter_noise.act(obs, state, noise, action)
             if self.adds_noise:
                 action = self._with_added_noise(action)
-        self.starts = torch.zeros_like(self.starts)
-        self.took(action)
-        return action
+        if self.carry.size:
+            self.state.copy_(self.carry.remember(next_state, action))
+        self.starts.zero_()
+        return action, self.actions.to_env(action)
 
     def took(self, action: Tensor) -> None:
-        self.state = self.carry.remember(self.state, action)
+        """This was executed in place of the last action."""
+        self.state.copy_(self.carry.remember(self.state, action.to(self.device)))
 
     def restart(self, where: Tensor) -> None:
-        self.starts = self.starts | to_device(where, self.device)
+        self.starts.logical_or_(to_device(where, self.device))
 
     def _held_noise(self) -> Tensor:
         fresh = self.random.normal(*self.shape)
         if self.settings.hold == 1:
             return fresh
         over = self.starts | (self.held_for == 0)
-        self.held = where_rows(over, fresh, self.held)
         further_steps = torch.bucketize(self.random.uniform(len(fresh)), self.hold_odds)
-        self.held_for = torch.where(over, further_steps, self.held_for - 1)
-        return self.held
+        self.held_for.copy_(torch.where(over, further_steps, self.held_for - 1))
+        return self.held.copy_(where_rows(over, fresh, self.held))
 
     def _random_action(self, noise: Tensor) -> Tensor:
         if self.discrete:
@@ -89,7 +96,7 @@ class Explorer:
 
     def _with_added_noise(self, action: Tensor) -> Tensor:
         keep, scale = (self.keep[self.choice] * ~self.starts)[:, None], self.scale[self.choice][:, None]
-        self.added = keep * self.added + scale * self.random.normal(*self.shape)
+        self.added.copy_(keep * self.added + scale * self.random.normal(*self.shape))
         return (action + self.added).clamp(-1, 1) if self.squash else action + self.added
 
     _PER_ENV = ("state", "starts", "held", "held_for", "added", "choice")
@@ -97,7 +104,7 @@ class Explorer:
     def state_dict(self) -> dict[str, Any]:
         return {
             "random": self.random.state_dict(),
-            "per_env": {name: getattr(self, name) for name in self._PER_ENV},
+            "per_env": {name: getattr(self, name).clone() for name in self._PER_ENV},
             "mix": [noise.kind for noise in self.settings.noise],
             "parameter_noise": self.parameter_noise and self.parameter_noise.state_dict(),
         }
@@ -106,7 +113,8 @@ class Explorer:
         self.random.load_state_dict(state["random"])
         same_mix = state["mix"] == [noise.kind for noise in self.settings.noise]
         if same_mix and state["per_env"]["state"].shape == self.state.shape:
-            vars(self).update(to_device({name: state["per_env"][name] for name in self._PER_ENV}, self.device))
+            for name in self._PER_ENV:
+                getattr(self, name).copy_(state["per_env"][name])
             if self.parameter_noise is not None:
                 self.parameter_noise.load_state_dict(to_device(state["parameter_noise"], self.device))
 

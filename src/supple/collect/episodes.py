@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from supple.data import Step
 from supple.envs.info import find_success, look_up
 from supple.errors import SettingError, warn
 
@@ -28,10 +27,19 @@ class Episode:
     success: float | None
 
 
+def step_table(
+    reward: Tensor, terminated: Tensor, truncated: Tensor, real: Tensor, idle: Tensor | None, sound: Tensor
+) -> Tensor:
+    """All that `Episodes` reads of a step: [reward, notable, terminated, truncated, real, idle, *sound; env]."""
+    idle = torch.zeros_like(real) if idle is None else idle
+    notable = terminated | truncated | idle | ~(real & sound.all(0))
+    flags = torch.cat([torch.stack([notable, terminated, truncated, real, idle]), sound])
+    return torch.cat([reward[None], flags.float()])
+
+
 class _Pending(NamedTuple):
     step_count: int
-    table: Tensor  # [reward, terminated, truncated, real, idle, each field's soundness; env]
-    fields: tuple[str, ...]
+    table: Tensor
     success: Any
     logged: dict[str, Any]
     first_env: int  # a worker's step covers only its own environments
@@ -40,33 +48,45 @@ class _Pending(NamedTuple):
 class Episodes:
     """Steps on a GPU wait in a list and are read back together, so that the loop need not wait at each."""
 
-    def __init__(self, envs: int, log_info: tuple[str, ...], window: int) -> None:
-        self.log_info = log_info
+    def __init__(self, envs: int, fields: tuple[str, ...], log_info: tuple[str, ...], window: int) -> None:
+        self.fields, self.log_info = fields, log_info  # the fields are those whose soundness a table holds
         self.returns, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
         self.recent: deque[tuple[float, int, float | None]] = deque(maxlen=max(WINDOW, window))
         self.count = self.dropped = 0
         self.info_sums: dict[str, list[float]] = {}
         self.pending: list[_Pending] = []
+        self.ended: list[Episode] = []  # until `settle` hands them out
         self.warned: set[str] = set()
 
-    def add(self, step: Step, sound: Mapping[str, Tensor], step_count: int, first_env: int = 0) -> bool:
-        """Returns whether this is a good time to `settle`."""
-        idle = torch.zeros_like(step.real) if step.idle is None else step.idle
-        table = torch.stack([step.reward, step.terminated, step.truncated, step.real, idle, *sound.values()])
-        logged = {key: _kept(look_up(step.info, key)) for key in self.log_info}
-        may_have_ended = not table.is_cpu or table.numpy()[1:3].any()
-        success = _kept(find_success(step.info)) if may_have_ended else None
-        self.pending.append(_Pending(step_count, table, tuple(sound), success, logged, first_env))
-        return table.is_cpu or len(self.pending) >= MOST_PENDING
+    def add(self, table: Tensor, info: Mapping[str, Any], step_count: int, envs: slice | None = None) -> None:
+        if table.is_cpu and envs is None and not self.log_info and not self.pending:
+            rows = table.numpy()
+            if not np.count_nonzero(rows[1]):  # as most steps are
+                self.returns += rows[0]
+                self.lengths += 1
+                return
+        logged = {key: _kept(look_up(info, key)) for key in self.log_info}
+        may_have_ended = not table.is_cpu or table.numpy()[2:4].any()
+        success = _kept(find_success(info)) if may_have_ended else None
+        kept = table if table.is_cpu else table.clone()
+        self.pending.append(_Pending(step_count, kept, success, logged, envs.start if envs else 0))
+        if table.is_cpu or len(self.pending) >= MOST_PENDING:
+            self._read_pending()
 
     def settle(self) -> list[Episode]:
         """The episodes that have ended since the last call."""
-        pending, self.pending = self.pending, []
-        return [episode for step in pending for episode in self._account(step)]
+        self._read_pending()
+        ended, self.ended = self.ended, []
+        return ended
 
-    def _account(self, step: _Pending) -> list[Episode]:
+    def _read_pending(self) -> None:
+        pending, self.pending = self.pending, []
+        for step in pending:
+            self._account(step)
+
+    def _account(self, step: _Pending) -> None:
         table = step.table.cpu().numpy()
-        flags = table[1:] != 0
+        flags = table[2:] != 0
         (terminated, truncated, real, idle), sound = flags[:4], flags[4:]
         if not (real | idle).all():
             self._warn_once("time-outs", _NO_FINAL_OBSERVATION)
@@ -74,7 +94,7 @@ class Episodes:
             self._report_unsound(step, ~sound & ~idle)
         envs = slice(step.first_env, step.first_env + len(idle))
         returns, lengths = self.returns[envs], self.lengths[envs]
-        returns += np.where(sound[step.fields.index("reward")] & ~idle, table[0], 0)
+        returns += np.where(sound[self.fields.index("reward")] & ~idle, table[0], 0)
         lengths += ~idle
         for key, value in step.logged.items():
             if value is not None:
@@ -85,12 +105,12 @@ class Episodes:
                 sums[1] += float(np.isfinite(numbers).sum())
         ended = np.flatnonzero(terminated | truncated).tolist()
         success = on_host(step.success) if ended else None
-        episodes = [Episode(envs.start + i, float(returns[i]), int(lengths[i]), success_of(success, i)) for i in ended]
-        if episodes:
-            self.recent.extend((episode.episode_return, episode.length, episode.success) for episode in episodes)
-            self.count += len(episodes)
-            returns[ended], lengths[ended] = 0, 0
-        return episodes
+        for env in ended:
+            episode = Episode(envs.start + env, float(returns[env]), int(lengths[env]), success_of(success, env))
+            self.ended.append(episode)
+            self.recent.append((episode.episode_return, episode.length, episode.success))
+        self.count += len(ended)
+        returns[ended], lengths[ended] = 0, 0
 
     def _report_unsound(self, step: _Pending, unsound: np.ndarray) -> None:
         self.dropped += int(unsound.any(0).sum())
@@ -98,7 +118,7 @@ class Episodes:
             if len(self.warned) < MOST_WARNINGS:
                 self._warn_once(
                     f"{env} {field}",
-                    f"Environment {env} gave a NaN, infinite or huge {step.fields[field]} at step {step.step_count}. "
+                    f"Environment {env} gave a NaN, infinite or huge {self.fields[field]} at step {step.step_count}. "
                     "Such steps are left out of replay and the normalisers, and counted in `rollout/dropped_steps`.",
                 )
 

@@ -1,16 +1,20 @@
 """From the user's arguments to complete settings and open environments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from supple import __version__, storage
-from supple.config import Config
+from supple.collect.workers.pool import Pool, open_pool
+from supple.config import Config, Fact, settings_that
 from supple.config.refusals import Facts, refuse_conflicts
-from supple.config.tree import Tree, from_stored, merge, override
+from supple.config.tree import Tree, as_tree, from_stored, merge, override
+from supple.config.yaml_file import read_settings
 from supple.distributed import Ranks
 from supple.envs.adapter import Adapter
 from supple.envs.sources import POOL, is_instance, is_shipped_id, open_env
@@ -20,9 +24,7 @@ from supple.machine import Machine, resolve_machine, reuse_machine
 from supple.recipes import DEFAULT, Task, find_recipe
 from supple.runs.checkpoints import Checkpoint
 from supple.spaces import ActionMap, Groups, Spaces
-from supple.train.fit import check_same_meaning, check_same_spaces
-from supple.train.workers.opening import open_pool
-from supple.train.workers.pool import Pool
+from supple.spaces.matching import check_same_meaning, check_same_spaces
 from supple.user_code import import_path, is_importable
 
 EVAL_EVERY = 10_000
@@ -43,6 +45,36 @@ class Setup:
         for envs in (self.envs, self.pool, self.eval_envs):
             if envs is not None:
                 envs.close()
+
+
+def asked_settings(env: Any, recipe: Any, overrides: Mapping[str, Any]) -> Tree:
+    if isinstance(recipe, Config):
+        base = as_tree(recipe, only_set=True) | {"recipe": recipe.recipe}
+    elif isinstance(recipe, PathLike) or (isinstance(recipe, str) and _names_a_file(recipe)):
+        base = read_settings(Path(recipe))
+    elif isinstance(recipe, str | None):
+        base = {} if recipe is None else {"recipe": recipe}
+    else:
+        raise SettingError(f"The recipe should be a name, a YAML file's path or a `supple.Config`, not {recipe!r:.80}.")
+    if base.keys() == Config.model_fields.keys():  # a run's, in which every setting has been decided
+        base = merge(base, dict.fromkeys(_outdated(base, merge(base, overrides), env)))
+    return merge(base, overrides)
+
+
+def _names_a_file(text: str) -> bool:
+    return Path(text).suffix.lower() in (".yaml", ".yml") or len(Path(text).parts) > 1
+
+
+def _outdated(base: Tree, changed: Tree, env: Any) -> list[str]:
+    """The settings that were derived from something which has now changed."""
+    names = []
+    if base["env"] is not None and env is not None and import_path(env) != import_path(base["env"]):
+        names += [] if is_shipped_id(env) else [*settings_that(Fact.SUITS_ONE_ENV), "eval_every"]
+    for derived, source in (("schedule_steps", "steps"), ("random_steps", "learning_starts")):
+        names += [derived] if base[derived] == base[source] != changed[source] else []
+    if isinstance(changed["critic"], dict) and base["critic"]["head"] != changed["critic"]["head"]:
+        names += ["critic.atoms", "critic.support"]
+    return names
 
 
 def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[[Spaces], Tree] | None = None) -> Setup:
@@ -108,14 +140,13 @@ def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, r
     env = asked.get("env") if env is None else env
     if env is not None or not is_importable(str(before.env)):
         stored["env"] = None
-    # Left unset, these would be decided anew, and differently.
-    asked = {name: value for name, value in asked.items() if value is not None or name not in _DECIDED_ONCE}
+    decided = settings_that(Fact.IS_DECIDED_ONCE)
+    asked = {name: value for name, value in asked.items() if value is not None or name not in decided}
     config = from_stored(stored, asked | ({} if env is None else {"env": None}), trust_code=trust_code)
     check_same_meaning(stored_spaces, before, config)
-    # What was decided for one environment does not hold for another, which may be hardware.
     is_other = env is not None and before.env != (None if is_instance(env) else import_path(env))
     if is_other and not is_shipped_id(env):
-        config = override(config, {name: None for name in ("num_envs", "resume_episodes") if name not in asked})
+        config = override(config, {name: None for name in settings_that(Fact.SUITS_ONE_ENV) if name not in asked})
     env = config.env if env is None else env
     if not config.workers and "cluster" not in asked:
         config = override(config, {"cluster": None})
@@ -150,9 +181,6 @@ def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, r
             envs.close()
         raise
     return setup
-
-
-_DECIDED_ONCE = ("schedule_steps", "random_steps", "num_envs", "eval_every", "resume_episodes", "steps")
 
 
 def _open(
@@ -243,7 +271,7 @@ def _machine(config: Config, spaces: Spaces, ranks: Ranks, stored: tuple[Machine
     machine, before = stored
     if ranks.size > 1:  # the stored device is rank 0's
         machine = replace(machine, device=torch.device(machine.device).type)
-    changed = {name for name in ("device", "threads", "compile") if getattr(config, name) != getattr(before, name)}
+    changed = {name for name in settings_that(Fact.PICKS_THE_MACHINE) if getattr(config, name) != getattr(before, name)}
     return reuse_machine(config, eager_because, machine, changed)
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from supple.collect.workers.messages import Failure, Link
 from supple.errors import EnvError
-from supple.train.workers.messages import Failure, Link
 
 START_SECONDS = 120.0  # on top of `worker_timeout`, to be placed, to import and to make the environments
 

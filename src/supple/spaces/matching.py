@@ -3,12 +3,11 @@
 from operator import attrgetter
 from typing import Any
 
-from supple.config import Config
+from supple.config import Config, Fact, settings_that
 from supple.errors import SettingError, SpaceError
-from supple.spaces import ActionMap, Groups, Spaces
-
-# These change what a network's numbers stand for, and not its shapes.
-_READING = ("actor.activation", "critic.activation", "actor.squash", "critic.head", "critic.support", "reward_scale")
+from supple.spaces.actions import ActionMap
+from supple.spaces.description import Spaces
+from supple.spaces.groups import Groups
 
 
 def check_same_spaces(expected: Spaces, given: Spaces, config: Config, what: str, *, actor_only: bool) -> None:
@@ -22,7 +21,8 @@ def check_same_spaces(expected: Spaces, given: Spaces, config: Config, what: str
 
 
 def check_same_meaning(spaces: Spaces, before: Config, after: Config) -> None:
-    was, is_now = (_meaning(spaces, c) | {name: attrgetter(name)(c) for name in _READING} for c in (before, after))
+    names = settings_that(Fact.GIVES_WEIGHTS_MEANING)
+    was, is_now = (_meaning(spaces, c) | {name: attrgetter(name)(c) for name in names} for c in (before, after))
     if changed := [name for name in was if was[name] != is_now[name]]:
         raise SettingError(
             f"These settings change the run's {changed[0]} from {was[changed[0]]!s:.200} to "

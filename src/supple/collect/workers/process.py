@@ -83,7 +83,7 @@ class ProcessLink:
 
 
 def _start(descriptor: int) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-u", "-m", "supple.train.workers.main", str(descriptor), str(os.getpid())]
+    command = [sys.executable, "-P", "-u", "-m", "supple.collect.workers.main", str(descriptor), str(os.getpid())]
     variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     # In a session of its own, so that Ctrl-C reaches only the learner, which then saves.
     return subprocess.Popen(

@@ -1,4 +1,4 @@
-"""A worker on the learner's machine: `python -m supple.train.workers.main PIPE PARENT`."""
+"""A worker on the learner's machine: `python -m supple.collect.workers.main PIPE PARENT`."""
 
 import ctypes
 import os
@@ -37,7 +37,7 @@ def main(descriptor: int, parent: int) -> None:
     os.set_inheritable(descriptor, False)
     if os.getpgrp() == os.getpid():  # the learner gives each worker a group of its own
         take_the_group_along()
-    from supple.train.workers.collector import Collector  # only now, as importing PyTorch takes seconds
+    from supple.collect.workers.collector import Collector  # only now, as importing PyTorch takes seconds
 
     collector = Collector()
     with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):

@@ -10,7 +10,12 @@ import gymnasium
 import torch
 from torch import Tensor
 
-from supple.data import Obs, Step, derive_seed, to_device
+from supple.collect.episodes import on_host
+from supple.collect.exploration import Explorer
+from supple.collect.rollouts import Evaluation, evaluate
+from supple.collect.soundness import Soundness
+from supple.collect.workers.messages import Delivery, Failure, Order, StepChunk, Weights, pack_info, unpack_code
+from supple.data import Obs, Step, derive_seed
 from supple.envs.adapter import Adapter
 from supple.envs.info import find_success, look_up
 from supple.envs.sources import open_env
@@ -18,12 +23,7 @@ from supple.errors import EnvError
 from supple.nets.actors import Actor
 from supple.policy import Policy
 from supple.spaces import Groups, Spaces
-from supple.train.episodes import on_host
-from supple.train.evaluation import Evaluation, evaluate
-from supple.train.exploration import Explorer
-from supple.train.fit import check_same_spaces
-from supple.train.soundness import check_step, tamed
-from supple.train.workers.messages import Delivery, Failure, Order, StepChunk, Weights, pack_info, unpack_code
+from supple.spaces.matching import check_same_spaces
 
 CHUNK_SECONDS = 0.1  # a slow simulator's chunk ends early, so that its steps and its weights stay fresh
 ENV_CODE, ACTOR_CODE = "The environment's factory, `env_kwargs` or `wrappers`", "The actor's own code"
@@ -72,6 +72,7 @@ class Collector:
                 "Set `num_envs` to the number that the factory makes."
             )
         self.envs.bind(Groups.stored(spaces.observation_space, config), config)
+        self.soundness = Soundness(self.envs.groups)
         if env_state is not None:
             self.resume(env_state)
         self.policy = Policy(Actor(spaces.observation_space, self.envs.actions, config), spaces, config)
@@ -116,11 +117,10 @@ class Collector:
         return self.envs.reset(derive_seed(self.config.seed, "environment", self.resets))
 
     def _step(self, obs: Obs, at_random: bool) -> tuple[Tensor, Step]:
-        with torch.no_grad():
-            seen = to_device({name: tamed(obs[name]) for name in self.policy.layout}, CPU)
-            action = self.explorer.act(seen, at_random)
-        step = self.envs.step(self.policy.actions.to_env(action).to(self.envs.device or CPU))
-        self.explorer.restart(step.terminated | step.truncated | ~check_step(obs, step)[0])
+        action, executed = self.explorer.act(obs, at_random)
+        step = self.envs.step(executed.to(self.envs.device or CPU))
+        is_stored = step.real & self.soundness.check(obs, step.reward, step.successor).all(0)
+        self.explorer.restart(step.terminated | step.truncated | ~is_stored)
         return action, step
 
     def _logged(self, step: Step) -> Mapping[str, Any]:

@@ -1,0 +1,76 @@
+"""Scoring a policy by whole episodes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from supple.collect.episodes import on_host, success_of
+from supple.data import Random, where_rows
+from supple.envs.adapter import Adapter
+from supple.envs.info import find_success
+from supple.errors import EnvError, SettingError
+from supple.policy import Policy
+
+LONGEST_EPISODE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The result of `evaluate`, and the event of `Callback.on_evaluation`.
+
+    `success_rate` is the mean of `info["is_success"]` (or `"success"`) at the episodes' ends; None without it.
+    """
+
+    returns: list[float]
+    lengths: list[int]
+    success_rate: float | None
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def std_return(self) -> float:
+        return float(np.std(self.returns))
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {"eval/mean_reward": self.mean_return, "eval/mean_ep_length": float(np.mean(self.lengths))}
+        return metrics if self.success_rate is None else metrics | {"eval/success_rate": self.success_rate}
+
+
+@torch.no_grad()
+def evaluate(policy: Policy, envs: Adapter, episodes: int, seed: int, deterministic: bool = True) -> Evaluation:
+    """Each environment owes a fixed share of the episodes. Taking the first to end would favour the short ones."""
+    if not isinstance(episodes, int | np.integer) or episodes < 1:
+        raise SettingError(f"`episodes` should be a whole number from 1, not {episodes!r}.")
+    count, random = envs.spaces.num_envs, Random(seed, "evaluation", policy.device)
+    owed = (episodes + np.arange(count)) // count
+    totals, steps = np.zeros(count), np.zeros(count, np.int64)
+    returns, lengths, successes = [], [], []
+    obs, state = envs.reset(seed), torch.zeros(count, policy.state_size, device=policy.device)
+    while owed.any():
+        for env in np.flatnonzero(owed == 0).tolist():
+            envs.rest(env)
+        noise = None if deterministic else random.normal(count, policy.actions.size)
+        action, state = policy.advance(obs, state, noise)
+        step = envs.step(action.nan_to_num())
+        obs, ended = step.obs, step.terminated | step.truncated
+        if policy.state_size:
+            state = where_rows((ended if step.idle is None else ended | step.idle).to(policy.device), 0, state)
+        moved = True if step.idle is None else ~step.idle.cpu().numpy()
+        totals += np.where(moved, step.reward.cpu().numpy(), 0)
+        steps += moved & (owed > 0)
+        for env in np.flatnonzero(ended.cpu().numpy()).tolist():
+            if owed[env]:
+                owed[env] -= 1
+                returns.append(float(totals[env]))
+                lengths.append(int(steps[env]))
+                successes.append(success_of(on_host(find_success(step.info)), env))
+            totals[env] = steps[env] = 0
+        if steps.max() >= LONGEST_EPISODE:
+            raise EnvError(
+                f"An episode has not ended after {LONGEST_EPISODE:,} steps. Give the environment a time limit."
+            )
+    known = [success for success in successes if success is not None]
+    return Evaluation(returns, lengths, float(np.mean(known)) if known else None)

@@ -1,0 +1,84 @@
+"""From rows of a buffer to a batch. N-step returns, frame stacks and sequences are built here, with no read-back."""
+
+import torch
+from torch import Tensor
+
+from supple.config import Config
+from supple.data import HISTORY_MASK, PREVIOUS_ACTION, ROWS, Batch, Obs, where_rows
+from supple.maths.returns import head_discounts, n_step_return
+from supple.replay.buffer import ReplayBuffer
+
+Outcomes = tuple[Tensor, Tensor, Tensor]  # [..., n_step]: rewards, terminations, and whether the segment has that step
+
+
+class Batches:
+    def __init__(self, buffer: ReplayBuffer, config: Config) -> None:
+        self.buffer, self.config = buffer, config
+        gammas = head_discounts(config.gamma, config.critic.discount_heads, config.critic.hyperbolic_k)
+        self.powers = torch.tensor(
+            [[gamma**j for gamma in gammas] for j in range(config.n_step + 1)], device=buffer.device
+        )
+        longest = config.history + config.recurrent.burn_in + config.recurrent.length + config.n_step
+        self.offsets = torch.arange(longest, device=buffer.device)
+
+    def at(self, row: Tensor, env: Tensor) -> Batch:
+        """The transitions at these rows, or with memory the sequences that start there."""
+        if self.config.recurrent.memory:
+            return self.sequences(row, env)
+        return self.transitions(row, env, self.outcomes(row, env))
+
+    def transitions(self, row: Tensor, env: Tensor, outcomes: Outcomes) -> Batch:
+        reward, discount, steps = n_step_return(*outcomes, self.powers)
+        action = self.buffer.action.index_select(0, self.buffer.slot(row, env))
+        obs, next_obs = self._observations(row, env), self._observations(row + steps, env)
+        return Batch(obs, action, reward, discount, next_obs, (steps > 0).float())
+
+    def sequences(self, row: Tensor, env: Tensor) -> Batch:
+        """From each row on, `length` rows to learn from, after up to `burn_in` rows that warm up the state.
+
+        A sequence starts no earlier than its segment, so all padding lies at the end, where it changes nothing.
+        """
+        buffer, settings = self.buffer, self.config.recurrent
+        earlier = self._linked(row, env, max(settings.length, settings.burn_in)).sum(-1)
+        warm = earlier.clamp(max=settings.burn_in)
+        start, env = (row - warm)[:, None], env[:, None]
+        times = start + self._range(settings.burn_in + settings.length + self.config.n_step)
+        previous = buffer.slot(times - 1, env)
+        obs = self._gather(buffer.slot(times, env))
+        obs[PREVIOUS_ACTION] = where_rows(buffer.is_transition[previous], buffer.action[previous], 0)
+
+        rows = warm[:, None] + self._range(settings.length)
+        slots = buffer.slot(start + rows, env)
+        # Fewer sequences cover a segment's first rows. Their weight makes up for it, so that all rows count alike.
+        covering = (earlier[:, None] + 1 + self._range(settings.length)).clamp(max=settings.length)
+        weight = buffer.is_transition[slots].cummin(1).values / covering
+        reward, discount, steps = n_step_return(*self.outcomes(start + rows, env), self.powers)
+        action, reward, discount = (x.flatten(0, 1) for x in (buffer.action[slots], reward, discount))
+        return Batch(obs | {ROWS: rows}, action, reward, discount, obs | {ROWS: rows + steps}, weight.flatten())
+
+    def outcomes(self, row: Tensor, env: Tensor) -> Outcomes:
+        buffer = self.buffer
+        slots = buffer.slot(row[..., None] + self._range(self.config.n_step), env[..., None])
+        taken = buffer.is_transition.take(slots).cummin(-1).values
+        return buffer.reward.take(slots), buffer.terminated.take(slots), taken
+
+    def _observations(self, row: Tensor, env: Tensor) -> Obs:
+        history = self.config.history
+        if history == 1:
+            return self._gather(self.buffer.slot(row, env))
+        earlier = self._linked(row, env, history - 1).flip(-1)
+        mask = torch.cat([earlier, torch.ones_like(earlier[:, :1])], 1)
+        frames = self._gather(self.buffer.slot(row[:, None] + 1 - history + self._range(history), env[:, None]))
+        return {name: where_rows(mask, x, x.new_zeros(())) for name, x in frames.items()} | {HISTORY_MASK: mask}
+
+    def _linked(self, row: Tensor, env: Tensor, count: int) -> Tensor:
+        """[row, count]: whether the rows 1, 2, … before each lie in its segment."""
+        slots = self.buffer.slot(row[:, None] - 1 - self._range(count), env[:, None])
+        return self.buffer.is_transition.take(slots).cummin(-1).values
+
+    def _gather(self, slots: Tensor) -> Obs:
+        flat = slots.flatten()
+        return {name: field.index_select(0, flat).unflatten(0, slots.shape) for name, field in self.buffer.obs.items()}
+
+    def _range(self, count: int) -> Tensor:
+        return self.offsets[:count]

@@ -1,0 +1,92 @@
+"""The parts of a run, wired together, and what a checkpoint keeps of them. The keys here are the stored format.
+
+Every release opens what an earlier one wrote. So state may gain keys, which an old checkpoint takes from a fresh run,
+but a key never changes its name or meaning without a new `storage.FORMAT` and code that reads the old one.
+"""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from torch import Tensor
+
+from supple.collect.local import Local
+from supple.collect.manual import Manual
+from supple.collect.source import Source
+from supple.collect.workers.source import Workers
+from supple.runs.folder import RunFolder
+from supple.train.callbacks import Callbacks, Run
+from supple.train.evaluation import Evaluator
+from supple.train.logger import Logger
+from supple.train.resolve import Setup
+from supple.train.schedule import make_schedule
+from supple.train.stop import Stop
+from supple.train.trainer import Trainer
+
+
+class TrainingState:
+    def __init__(self, setup: Setup, callbacks: Callbacks, folder: RunFolder | None) -> None:
+        self.config, self.ranks, self.callbacks = setup.config, setup.ranks, callbacks
+        self.trainer = trainer = Trainer(setup.spaces, setup.config, setup.machine, setup.ranks)
+        self.manual = Manual(trainer.explorer, trainer.clock, self.config.random_steps or 0)
+        self.source = _own_source(setup, trainer) or self.manual
+        self.schedule = make_schedule(self.source, trainer, callbacks)
+        self.stop = Stop(self.ranks, self.config.stop_at_return)
+        self.logger = Logger(trainer, self.source, callbacks, self.stop, folder if self.ranks.is_first else None)
+        self.evaluator = Evaluator(setup, self.source, trainer.policy)
+        callbacks.run = Run(trainer, self.source, self.stop)
+        if trainer.replay.hindsight is not None:
+            self.evaluator.lend_goals(trainer.replay.hindsight)
+
+    def cut(self, where: Tensor) -> None:
+        """The next observation of these environments does not follow from their last."""
+        self.logger.settle_episodes()
+        self.logger.episodes.forget(where.cpu().numpy())
+        self.trainer.replay.cut(where)
+
+    def state_dict(self) -> dict[str, Any]:
+        """It calls the `state_dict`s of the user's callbacks and environments."""
+        return self._own_state() | {"callbacks": self.callbacks.state_dict(), "envs": self.source.state_dict()}
+
+    def _own_state(self) -> dict[str, Any]:
+        return {
+            "trainer": self.trainer.state_dict() | self.schedule.state_dict(),
+            "episodes": self.logger.episodes.state_dict(),
+            "journal": self.logger.state_dict(),
+            "expected": self.manual.expected,
+            "surplus": self.trainer.clock.surplus,
+            "checked_step": self.trainer.clock.checked,
+        }
+
+    def load_state_dict(self, stored: Mapping[str, Any], has_same_envs: bool) -> None:
+        """All but the callbacks' state, because an error of their code is not the file's."""
+        state = _filled(stored, self._own_state())
+        self.trainer.load_state_dict(state["trainer"])
+        self.logger.episodes.load_state_dict(state["episodes"])
+        self.logger.load_state_dict(state["journal"])
+        self.source.load_state_dict(state["envs"])
+        self.trainer.clock.surplus, self.trainer.clock.checked = state["surplus"], state["checked_step"]
+        if has_same_envs:
+            self.schedule.load_state_dict(state["trainer"])
+            self.manual.expected = state["expected"]
+        else:
+            self.source.interrupt()
+
+    def close(self) -> None:
+        with closing(self.evaluator):
+            self.source.close()
+
+
+def _own_source(setup: Setup, trainer: Trainer) -> Source | None:
+    if setup.pool is not None:
+        return Workers(setup.pool, trainer.updater, trainer.clock, trainer.replay.buffer.bytes_per_step)
+    if setup.envs is not None:
+        return Local(setup.envs, trainer.explorer, trainer.clock, setup.config, setup.ranks.own_seed(setup.config.seed))
+    return None
+
+
+def _filled(stored: Any, fresh: Any) -> Any:
+    """`stored`, with the keys that it lacks taken from `fresh`."""
+    if not isinstance(fresh, dict) or not isinstance(stored, dict):
+        return stored
+    return fresh | {key: _filled(value, fresh.get(key)) for key, value in stored.items()}
