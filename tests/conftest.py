@@ -9,6 +9,12 @@ import torch
 collect_ignore = [] if os.name == "posix" else ["scaling"]  # workers and ranks need POSIX
 
 
+@pytest.fixture(autouse=True)
+def _as_at_a_prompt(monkeypatch):
+    """There the watchdog never ends the process, which on a busy machine could be pytest's."""
+    monkeypatch.setattr("sys.ps1", ">>> ", raising=False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real_gpu") and not torch.cuda.is_available():
         pytest.skip("needs a real CUDA device")

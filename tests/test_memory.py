@@ -1,6 +1,7 @@
 """Sizes that cannot fit are refused at once, with the size and the setting."""
 
 import math
+import re
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from supple import memory
+from supple.cli import main
 from supple.errors import SettingError
 from tests.support.agents import tiny
 from tests.support.envs import Sampled
@@ -23,6 +25,36 @@ def _two_gigabytes():
     resource.setrlimit(resource.RLIMIT_AS, (memory.in_use()[0] + 2 * 10**9, before[1]))
     yield
     resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.usefixtures("_two_gigabytes")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--actor.hidden 65536 65536", r"would take 68\.\d GB.*`actor.hidden`"),
+        ("--critic.count 1024 --critic.hidden 1024 1024", "GB.*`critic.count`"),
+        ("--recipe recurrent_sac --recurrent.size 65536", "GB.*`recurrent.size`"),
+        ("--batch-size 4e6", "4,000,000 samples would take .* GB.*`batch_size`"),
+        ("--replay.capacity 5e8", r"would take 11\.0 GB.*`replay.capacity`"),
+        ("--workers 4000", "4,000 workers would take .*`workers`"),
+        ("--updates-per-step 1e9", "`updates_per_step` got 1000000000.0: .* 10000"),
+    ],
+)
+def test_a_size_that_cannot_fit_is_refused_by_name(tmp_path, capsys, flags, message):
+    assert main(["train", "Pendulum-v1", "--device", "cpu", "--run-dir", str(tmp_path / "run"), *flags.split()]) == 2
+    assert re.search(message, capsys.readouterr().err)
+    assert not (tmp_path / "run").exists()
+
+
+class Greedy(Sampled):
+    def step(self, action):
+        return torch.empty(10**10) if self.t == 3 else super().step(action)
+
+
+@pytest.mark.usefixtures("_two_gigabytes")
+def test_memory_that_runs_out_all_the_same_gets_a_save_and_a_message(tmp_path, capsys):
+    assert main(["train", f"{__name__}:Greedy", "--no-compile", "--run-dir", str(tmp_path)]) == 2
+    assert re.search(r"saved at step 3.*\n.*not enough memory", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "envpool:Pendulum-v1"])

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 
-from supple import storage
 from supple.collect.rollouts import Evaluation
 from supple.config import Config
 from supple.config.tree import Tree, merge
@@ -19,6 +18,7 @@ from supple.distributed import Ranks
 from supple.errors import FileError, SettingError, SpaceError, SuppleError
 from supple.learn.networks import Learner
 from supple.machine import using_threads
+from supple.paths import user_path
 from supple.policy import Policy, read_flags
 from supple.runs.checkpoints import Checkpoints
 from supple.runs.folder import RunFolder, checkpoints_at, is_of_a_run, locked
@@ -105,7 +105,7 @@ class Agent:
         fill: Callable[[Learner], None] | None = None,
     ) -> None:
         """The folder is written last, so that a refusal leaves nothing behind."""
-        ranks = Ranks.join()
+        ranks, resumes = Ranks.join(), folder is not None and source is folder.checkpoints
         with ExitStack() as undo:
             if folder is not None:
                 undo.callback(folder.release)
@@ -115,7 +115,15 @@ class Agent:
             checkpoint = source.load(ranks=ranks) if source else None
             with ranks.all_or_none():
                 setup = (
-                    stored_setup(checkpoint, env, asked, eval_env, ranks, trust_code)
+                    stored_setup(
+                        checkpoint,
+                        env,
+                        asked,
+                        eval_env,
+                        ranks,
+                        trust_code,
+                        folder.path / CONFIG if folder and resumes else None,
+                    )
                     if checkpoint
                     else new_setup(env, asked, eval_env, ranks, fit)
                 )
@@ -127,13 +135,14 @@ class Agent:
                 elif fill is not None:  # another library's weights
                     fill(state.trainer.learner)
                 elif state.config.init_from:
-                    saving.start_from(state.trainer.learner, setup.spaces, Path(state.config.init_from))
+                    saving.start_from(state.trainer.learner, setup.spaces, user_path(state.config.init_from))
             join_ranks(state.trainer)
             if folder is not None:
-                ranks.on_first(lambda: _take_up(folder, state, resumes=source is folder.checkpoints))
+                ranks.on_first(lambda: _take_up(folder, state, resumes=resumes))
                 weakref.finalize(self, folder.release)
             undo.pop_all()
-        self._state, self._trainer, self._saver = state, state.trainer, saving.Saver(state, folder)
+        self._state, self._trainer = state, state.trainer
+        self._saver = saving.Saver(state, folder, self.step_count if resumes else None)
         self._loop = Loop(state, self._saver)
         self._saves: dict[Path, Checkpoints] = {}
         self._is_closed = False
@@ -275,7 +284,7 @@ class Agent:
 
     def save(self, path: AnyPath, *, replay: bool = True, optimizers: bool = True) -> None:
         """Writes, into the folder `path`, everything needed to go on. Saving there again writes only what is new."""
-        target, folder = Path(path).resolve(), self._saver.folder
+        target, folder = user_path(path).resolve(), self._saver.folder
         if folder and not self._is_closed and target in (folder.path.resolve(), folder.checkpoints.folder.resolve()):
             return self._saver.save(replay=replay, optimizers=optimizers)
         if is_of_a_run(target):
@@ -325,5 +334,5 @@ def _take_up(folder: RunFolder, state: TrainingState, *, resumes: bool) -> None:
     if not resumes and folder.checkpoints.manifests():
         folder.refuse_if_used()  # by a run that came and went while the environments were opened
     state.logger.best = folder.best_score() if resumes else None
-    storage.write_atomically(folder.path / CONFIG, dump_settings(state.config, state.trainer.machine.to_stored()))
-    state.logger.history.files = MetricFiles(folder.path, state.logger.history)
+    folder.take_up(dump_settings(state.config, state.trainer.machine.to_stored()))
+    state.logger.history.files = MetricFiles(folder.own_path, state.logger.history)

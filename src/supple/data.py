@@ -15,6 +15,8 @@ HISTORY_MASK = ":history_mask"  # [batch, history]: false before the episode's s
 PREVIOUS_ACTION = ":previous_action"  # [sequence, time, action]
 ROWS = ":rows"  # [sequence, length]: the times whose features the losses see
 
+FIRST_DEMONSTRATION = 2**48  # in a checkpoint, the slot from which their chunks follow replay's
+
 Tree = TypeVar("Tree")
 
 

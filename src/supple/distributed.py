@@ -31,8 +31,8 @@ class Ranks:
         # Counts and flags go through the host, so that reading them never waits for a GPU.
         self.on_host: Any = None
         self.on_device: Any = None
-        self.held: Exception | None = None
-        self.agreed: Exception | None = None  # the last error that all ranks raised at the same point
+        self.held: BaseException | None = None
+        self.agreed: BaseException | None = None  # the last error that all ranks raised at the same point
 
     @classmethod
     def join(cls) -> "Ranks":
@@ -114,7 +114,7 @@ class Ranks:
             yield
         except RankError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._raise_any(error)
         else:
             self._raise_any(None)
@@ -129,7 +129,7 @@ class Ranks:
             yield
         except RankError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.held = self.held or error
 
     def agree(self, *wishes: int) -> list[int]:
@@ -146,7 +146,7 @@ class Ranks:
         """Whether the ranks can still do something together while `error` is on its way."""
         return self.size == 1 or error is None or error is self.agreed
 
-    def _raise_any(self, own: Exception | None) -> None:
+    def _raise_any(self, own: BaseException | None) -> None:
         # Another rank's error keeps its class if it is one of supple's, so that all ranks handle it alike.
         kind = type(own) if isinstance(own, SuppleError) else SuppleError
         text = str(own) if isinstance(own, SuppleError) else repr(own)

@@ -42,6 +42,14 @@ def test_each_batch_takes_its_share_from_a_minari_dataset(dataset, fraction):
     assert [int((batch.obs["obs"][:, 0] >= 1000).sum()) for batch in batches(agent, 3)] == [16 * fraction] * 3
 
 
+def test_demonstrations_are_drawn_evenly_where_replay_favours_the_recent():
+    agent = tiny(Counter, "sprint", batch_size=1000, replay={"demo_fraction": 1})
+    agent.add_demonstrations([episode(number) for number in range(20)])
+    drawn = torch.cat([batch.obs["obs"][:, 0] for batch in batches(agent, 20)]).long().bincount()
+    assert agent.config.replay.recency > 0
+    assert drawn.tolist() == pytest.approx([1000] * 20, rel=0.12)
+
+
 def test_returns_stop_at_the_end_of_each_demonstration_and_actions_are_mapped():
     agent = tiny(Counter, replay={"demo_fraction": 1}, n_step=3, gamma=0.5, batch_size=200, action_bounds=(0, 1))
     agent.add_demonstrations(episode(number, terminated=number % 2 == 0) for number in range(9))

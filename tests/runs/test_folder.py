@@ -1,13 +1,16 @@
 """Who may write a run folder, and what its metrics hold after a resume."""
 
+import shutil
+import signal
 import subprocess
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import supple
+from supple import storage
 from supple.errors import FileError
-from tests.support.agents import tiny
+from tests.support.agents import same_weights, tiny
 from tests.support.durability import At, files, logged, python
 from tests.support.envs import Sampled
 
@@ -85,12 +88,10 @@ def test_the_checkpoints_are_enough_to_resume(tmp_path):
     assert supple.load_policy(tmp_path).step_count == 30
 
 
-class Crash(BaseException):
-    """Like a kill, it leaves no time to save."""
-
-
 def crash():
-    raise Crash
+    """Like a kill, a third Ctrl-C leaves no time to save."""
+    for _ in range(3):
+        signal.raise_signal(signal.SIGINT)
 
 
 def test_resume_cuts_the_metrics_and_the_events_back_to_the_checkpoint(tmp_path):
@@ -100,7 +101,7 @@ def test_resume_cuts_the_metrics_and_the_events_back_to_the_checkpoint(tmp_path)
         return [event.step for event in events]
 
     agent = tiny("Pendulum-v1", run_dir=tmp_path, log_every=10, checkpoint_every=30, callbacks=[At(55, crash)])
-    with agent, pytest.raises(Crash):
+    with agent, pytest.raises(KeyboardInterrupt):
         agent.learn(100)
     assert steps() == [10, 20, 30, 40, 50]
     with (tmp_path / "metrics.csv").open("a") as file:
@@ -119,8 +120,52 @@ def test_a_best_policy_that_is_newer_than_the_checkpoint_survives_a_resume(tmp_p
             return Paying.pay
 
     agent = tiny(Paying, run_dir=tmp_path, log_every=10, eval_episodes=1, callbacks=[At(15, crash)])
-    with agent, pytest.raises(Crash):
+    with agent, pytest.raises(KeyboardInterrupt):
         agent.learn(100)
     Paying.pay = 1.0
     supple.Agent(Paying, run_dir=tmp_path, resume=True).learn(20).close()
     assert (supple.load_policy(tmp_path, best=True).score, supple.load_policy(tmp_path).score) == (63, 7)
+
+
+def test_a_run_whose_folder_is_replaced_moves_aside_and_says_where(tmp_path):
+    def replace():
+        shutil.rmtree(tmp_path / "run")
+        tiny(Sampled, run_dir=tmp_path / "run").learn(5).close()
+        theirs.update(files(tmp_path / "run"))
+
+    def look():
+        steps_saved.append(supple.Agent.load(moved).step_count)
+
+    theirs, steps_saved, moved = {}, [], tmp_path / "run-recovered-1"
+    settings = {"log_every": 10, "eval_every": 20, "eval_episodes": 1, "env_kwargs": {"max_episode_steps": 9}}
+    agent = tiny("Pendulum-v1", run_dir=tmp_path / "run", callbacks=[At(25, replace), At(35, look)], **settings)
+    with pytest.warns(supple.SuppleWarning, match=f"goes on in .*{moved.name}"):
+        agent.learn(50).close()
+    assert files(tmp_path / "run") == theirs
+    assert (steps_saved, len(logged(moved)), supple.load_policy(moved, best=True).step_count) == ([30], 5, 40)
+    assert same_weights(supple.Agent.load(moved, run_dir=moved), agent)
+
+
+def test_a_folder_that_is_replaced_in_the_middle_of_a_save_is_left_alone(tmp_path, monkeypatch):
+    def write_then_replace(*arguments, **options):
+        monkeypatch.undo()
+        storage.write_atomically(*arguments, **options)
+        shutil.rmtree(tmp_path / "run")
+        tiny(Sampled, run_dir=tmp_path / "run").learn(5).close()
+        theirs.update(files(tmp_path / "run"))
+
+    agent, theirs = tiny(Sampled, run_dir=tmp_path / "run"), {}
+    monkeypatch.setattr(storage, "write_atomically", write_then_replace)
+    with pytest.warns(supple.SuppleWarning, match="goes on in"):
+        agent.learn(7)
+    assert files(tmp_path / "run") == theirs
+    assert supple.Agent.load(tmp_path / "run-recovered-1", Sampled).step_count == 7
+
+
+def test_a_folder_that_is_only_emptied_is_filled_again(tmp_path):
+    agent = tiny("Pendulum-v1", run_dir=tmp_path, log_every=10).learn(20)
+    for path in tmp_path.glob("[!.]*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    agent.learn(10).close()
+    assert (len(logged(tmp_path)), (tmp_path / "config.yaml").exists()) == (3, True)
+    assert same_weights(supple.Agent.load(tmp_path), agent)

@@ -2,9 +2,12 @@
 
 import errno
 import os
+import shutil
 import signal
 import sys
+import time
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -19,6 +22,7 @@ from supple.collect.workers import pool
 from supple.data import Step, map_tensors
 from supple.distributed import Ranks
 from supple.errors import FileError, SettingError
+from supple.train import watchdog
 from supple.train.trainer import Trainer
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.durability import At, files, logged, replay_of
@@ -169,6 +173,18 @@ def stopping(folder):
         with pytest.raises(ZeroDivisionError if RANK else supple.SuppleError, match=None if RANK else "On rank 1"):
             tiny(env, "sprint", run_dir=folder / name, callbacks=callbacks).learn(100)
         assert supple.Agent.load(folder / name, Sampled).step_count == steps
+
+    hanging = At(30, lambda: RANK and (os.kill(os.getpid(), signal.SIGTERM), time.sleep(60)))
+    for name, ending in {"exit": At(30, lambda: RANK and sys.exit()), "hang": hanging}.items():
+        with patch.object(watchdog, "PATIENCE", 0.1), pytest.raises(SystemExit if RANK else supple.SuppleError):
+            tiny(Sampled, run_dir=folder / name, callbacks=[ending]).learn(100)
+        assert supple.Agent.load(folder / name, Sampled).step_count == 30
+
+    deleting = At(30, lambda: RANK or shutil.rmtree(folder / "deleted"))
+    with nullcontext() if RANK else pytest.warns(supple.SuppleWarning, match="goes on in"):
+        tiny(Sampled, run_dir=folder / "deleted", callbacks=[deleting]).learn(40)
+    assert supple.Agent.load(folder / "deleted-recovered-1", Sampled).step_count == 40
+    assert not (folder / "deleted").exists()
 
     evaluated = tiny(Sampled, eval_every=40, eval_episodes=1, stop_at_return=-100).learn(200)
     assert (evaluated.step_count, len(evaluated.metrics["eval/mean_reward"])) == (40, 1)

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
+import re
 import sys
 import warnings
 from importlib import import_module
@@ -53,6 +54,12 @@ def _run(name: str = "--help", *rest: str) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except (MemoryError, RuntimeError) as error:  # PyTorch has no class for it on the CPU
+        if not isinstance(error, MemoryError) and not re.search("can't allocate memory|out of memory", str(error)):
+            raise
+        cure = "Lower `batch_size`, `replay.capacity`, `num_envs` or the networks' sizes."
+        print(f"supple: There is not enough memory ({error!s:.200}). {cure}", file=sys.stderr)
+        return 2
     return 0
 
 

@@ -5,21 +5,27 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from supple.errors import EnvError
+
 if TYPE_CHECKING:
     from supple.agent import Agent
 
 
 def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
-    speaks = agent._state.ranks.is_first
+    speaks, saver = agent._state.ranks.is_first, agent._saver
     with agent:
         try:
             agent.learn()
-        except (KeyboardInterrupt, SystemExit):
+        except BaseException as error:
             if speaks:
-                print(f"Stopped at step {agent.step_count:,}. `supple resume` goes on with {run_dir}.", file=sys.stderr)
+                print(f"The run has stopped. {saver.whereabouts()}", file=sys.stderr)
+            if isinstance(error, SystemExit) and not error.code:  # a job's script would take it for finished
+                raise EnvError("The environment or a callback called sys.exit() before the run's end.") from None
             raise
     if not speaks:
         return
+    if saver.folder is not None and saver.folder.path != run_dir.absolute():  # it had to move
+        run_dir = saver.folder.path
     score, seconds = agent.policy.score, agent.metrics.get("time/time_elapsed", [0])[-1]
     if as_json:
         target = agent.config.stop_at_return

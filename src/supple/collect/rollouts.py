@@ -1,5 +1,6 @@
 """Scoring a policy by whole episodes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,8 +40,19 @@ class Evaluation:
         return metrics if self.success_rate is None else metrics | {"eval/success_rate": self.success_rate}
 
 
+class Cancelled(Exception):
+    """An evaluation was given up."""
+
+
 @torch.no_grad()
-def evaluate(policy: Policy, envs: Adapter, episodes: int, seed: int, deterministic: bool = True) -> Evaluation:
+def evaluate(
+    policy: Policy,
+    envs: Adapter,
+    episodes: int,
+    seed: int,
+    deterministic: bool = True,
+    is_cancelled: Callable[[], bool] = bool,
+) -> Evaluation:
     """Each environment owes a fixed share of the episodes. Taking the first to end would favour the short ones."""
     if not isinstance(episodes, int | np.integer) or episodes < 1:
         raise SettingError(f"`episodes` should be a whole number from 1, not {episodes!r}.")
@@ -50,6 +62,8 @@ def evaluate(policy: Policy, envs: Adapter, episodes: int, seed: int, determinis
     returns, lengths, successes = [], [], []
     obs, state = envs.reset(seed), torch.zeros(count, policy.state_size, device=policy.device)
     while owed.any():
+        if is_cancelled():
+            raise Cancelled
         for env in np.flatnonzero(owed == 0).tolist():
             envs.rest(env)
         noise = None if deterministic else random.normal(count, policy.actions.size)

@@ -155,7 +155,7 @@ class Config(Section):
     """Steps before the first update."""
     random_steps: Annotated[Steps | None, Fact.IS_DECIDED_ONCE] = None
     """Steps of random actions at the start. Unset: `learning_starts`, or 0 with `init_from`."""
-    updates_per_step: NonNegative = 1.0
+    updates_per_step: Annotated[NonNegative, Field(le=10_000)] = 1.0
     """Updates for each step; may be a fraction."""
     overlap: bool = False
     """Update while the environments step, on another core if there is one. Actions then lag by a vector step."""

@@ -88,7 +88,7 @@ class Actor(Network):
     """Pass the action through tanh. Without it, actions are clipped only at the environment."""
     log_std_bounds: tuple[Number, Number] = (-20.0, 2.0)
     """Bounds of log σ."""
-    log_std_squash: bool = False
+    log_std_squash: Annotated[bool, Fact.GIVES_WEIGHTS_MEANING] = False
     """Squash log σ into its bounds, in place of clamping it."""
     mean_limit: Positive | None = None
     """Clamp the mean to ± this before the tanh."""

@@ -93,7 +93,9 @@ def dump_settings(config: Config, resolved: Mapping[str, Any]) -> bytes:
     yaml.Representer, yaml.default_flow_style = _Representer, False
     yaml.width = MAX_BYTES  # folding a line can change its spaces
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump({"format": FORMAT, **to_stored(config), "resolved": dict(resolved)}, stream)
+    yaml.dump({"format": FORMAT, **to_stored(config)}, stream)
+    stream.write(b"# What the machine gave. Only an edit above this line has an effect.\n")
+    yaml.dump({"resolved": dict(resolved)}, stream)
     return stream.getvalue()
 
 

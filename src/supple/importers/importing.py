@@ -21,6 +21,7 @@ from supple.importers.stable_baselines3 import read_stable_baselines3
 from supple.learn.networks import Learner
 from supple.learn.optim import AdamStepper
 from supple.nets.inputs import Inputs, flat_size
+from supple.paths import user_path
 from supple.policy import load_weights
 from supple.runs.folder import RunFolder
 from supple.train.callbacks import Callback, Callbacks
@@ -40,7 +41,7 @@ def import_checkpoint(
     It acts as its source did, and with `env` it can go on learning. Keywords override the file's settings.
     Nothing in the file is unpickled.
     """
-    path, asked = Path(path), merge({}, overrides)
+    path, asked = user_path(path), merge({}, overrides)
     early = Config(**asked)
     folder = None if run_dir is None else RunFolder(Path(run_dir))
     if folder is not None:

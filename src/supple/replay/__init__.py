@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import Batch, Chunk, Random, Transition, leaves, map_tensors, with_leaves
+from supple.data import FIRST_DEMONSTRATION, Batch, Chunk, Random, Transition, leaves, map_tensors, with_leaves
 from supple.replay.augment import Shifts, Symmetry
 from supple.replay.batches import Batches
 from supple.replay.buffer import Chunks, ReplayBuffer
-from supple.replay.demonstrations import FIRST_SLOT, Demonstrations
+from supple.replay.demonstrations import Demonstrations
 from supple.replay.hindsight import Hindsight
 from supple.replay.indices import Numbers, Uniform, make_indices
 from supple.spaces import ActionMap, Groups
@@ -47,7 +47,7 @@ class Replay:
         self.buffer = ReplayBuffer(groups.layout(), actions.size, self.settings.capacity, envs, device)
         self.demonstrations = Demonstrations(self.buffer, config)
         self.random = Random(config.seed, "replay", device)
-        self.indices, self._demo_indices = make_indices(config), make_indices(config)
+        self.indices, self._demo_indices = make_indices(config), Uniform(config.history)  # no demonstration is older
         self._batches = Batches(self.buffer, config)
         share, draws = self.settings.hindsight, self.settings.hindsight_draws
         self.hindsight = Hindsight(share, draws) if share else None
@@ -129,10 +129,10 @@ class Replay:
         """
         for state, read in stored:
             if state.get("demonstrations"):
-                self.demonstrations.load(state["demonstrations"], read(FIRST_SLOT, 2 * FIRST_SLOT))
+                self.demonstrations.load(state["demonstrations"], read(FIRST_DEMONSTRATION, 2 * FIRST_DEMONSTRATION))
         if own is not None:
-            return self.buffer.load(own.state["ring"], own.read_chunks(0, FIRST_SLOT))
-        self.buffer.load_several([(state["ring"], read(0, FIRST_SLOT)) for state, read in stored], rank, ranks)
+            return self.buffer.load(own.state["ring"], own.read_chunks(0, FIRST_DEMONSTRATION))
+        self.buffer.load_several([(state["ring"], read(0, FIRST_DEMONSTRATION)) for state, read in stored], rank, ranks)
         return False
 
 

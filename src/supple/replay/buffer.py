@@ -6,7 +6,6 @@ stops at those rows, and so never crosses an episode's end, a gap, or the write 
 """
 
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from supple.data import Chunk, Transition
-from supple.errors import SettingError
+from supple.memory import refuse_if_too_large
 
 Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 Chunks = Iterable[tuple[int, Mapping[str, Tensor]]]  # each with its first slot
@@ -40,7 +39,8 @@ class ReplayBuffer:
             "is_transition": ((), torch.bool),
         }
         self.bytes_per_step = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
-        self._refuse_if_too_large()
+        what = f"Replay for {self.slots:,} steps, at {self.bytes_per_step:,} bytes each,"
+        refuse_if_too_large(what, self.slots * self.bytes_per_step, device, "Lower `replay.capacity`.")
         # One more slot for each environment takes the rows that are not real, so that adding never branches.
         self.fields = {
             name: _zeros((self.slots + envs, *shape), dtype, device) for name, (shape, dtype) in layout.items()
@@ -52,14 +52,6 @@ class ReplayBuffer:
         self.newest = torch.full((envs,), -1, device=device)  # the number of each environment's newest row
         self.is_open = torch.zeros(envs, dtype=torch.bool, device=device)  # whether that row's segment goes on
         self.is_uneven = False  # whether environments write at their own pace, as those of workers do
-
-    def _refuse_if_too_large(self) -> None:
-        needed, room = self.slots * self.bytes_per_step, _memory(self.device)
-        if needed > room:
-            raise SettingError(
-                f"Replay for {self.slots:,} steps takes {needed / 1e9:,.1f} GB, at {self.bytes_per_step:,} bytes each, "
-                f"and {self.device} has {room / 1e9:.1f} GB. Lower `replay.capacity`."
-            )
 
     def slot(self, row: Tensor, env: Tensor) -> Tensor:
         return row % self.rows * self.envs + env
@@ -112,11 +104,14 @@ class ReplayBuffer:
             if same
             else ReplayBuffer(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
         )
+        is_read = torch.zeros_like(source.is_transition)
         for start, tensors in chunks:
+            is_read[start : start + len(tensors["reward"])] = True
             for name, field in source.fields.items():
                 field[start : start + len(tensors[name])].copy_(tensors[name])
         source.newest.copy_(state["newest"])
         source.is_open.copy_(state["is_open"])
+        source._end_segments_at_gaps(is_read)
         if not same:
             self._take_over(source)
         return same
@@ -126,14 +121,22 @@ class ReplayBuffer:
         rows, each = stored[0][0]["rows"], len(stored[0][0]["newest"])
         envs = each * len(stored)
         joined = ReplayBuffer(self.obs_layout, self.action.shape[1], rows * envs, envs, torch.device("cpu"))
+        is_read = torch.zeros_like(joined.is_transition)
         for index, (state, chunks) in enumerate(stored):
             joined.newest[index * each : (index + 1) * each] = state["newest"]
             for start, tensors in chunks:
                 slots = start + torch.arange(len(tensors["reward"]))
                 target = joined.slot(slots // each, index * each + slots % each)
+                is_read[target] = True
                 for name, field in joined.fields.items():
                     field[target] = tensors[name]
+        joined._end_segments_at_gaps(is_read)
         self._take_over(joined, part, parts)
+
+    def _end_segments_at_gaps(self, is_read: Tensor) -> None:
+        """Where a damaged chunk was left out, the steps that led into it have no successor."""
+        self.is_transition[: self.slots].logical_and_(is_read[: self.slots].roll(-self.envs))
+        self.is_open.logical_and_(is_read[self.slot(self.newest, self.env_index)])
 
     def _take_over(self, source: "ReplayBuffer", part: int = 0, parts: int = 1) -> None:
         kept = min(source.rows, math.ceil(parts * self.slots / source.envs))
@@ -153,11 +156,3 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
         return torch.zeros(shape, dtype=dtype, device=device)
     # NumPy's zeros take no memory until they are written to; PyTorch's are filled at once.
     return torch.from_numpy(np.zeros(shape, torch.empty(0, dtype=dtype).numpy().dtype))
-
-
-def _memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    if device.type == "cpu" and hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return math.inf

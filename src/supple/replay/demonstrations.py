@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import Chunk, Obs, leaves
+from supple.data import FIRST_DEMONSTRATION, Chunk, Obs, leaves
 from supple.replay.batches import Batches
 from supple.replay.buffer import ReplayBuffer
-
-FIRST_SLOT = 2**48  # in a checkpoint, their chunks follow replay's from here on
 
 
 class Segment(NamedTuple):
@@ -58,7 +56,7 @@ class Demonstrations:
         buffer.newest[0], buffer.is_open[0], self.used = last, not segment.ended, last + 1
 
     def chunks(self) -> Iterator[Chunk]:
-        return (chunk._replace(start=FIRST_SLOT + chunk.start) for chunk in self.buffer.chunks())
+        return (chunk._replace(start=FIRST_DEMONSTRATION + chunk.start) for chunk in self.buffer.chunks())
 
     def state_dict(self) -> dict[str, Any]:
         return {"ring": self.buffer.state_dict(), "digests": " ".join(sorted(self.digests))}
@@ -66,7 +64,7 @@ class Demonstrations:
     def load(self, state: Mapping[str, Any], chunks: Iterable[tuple[int, Mapping[str, Tensor]]]) -> None:
         """A further call, with another rank's state, adds the segments that are not yet held."""
         stored = _empty(self.buffer, state["ring"]["rows"])
-        stored.load(state["ring"], ((start - FIRST_SLOT, tensors) for start, tensors in chunks))
+        stored.load(state["ring"], ((start - FIRST_DEMONSTRATION, tensors) for start, tensors in chunks))
         self.digests.update(state["digests"].split())
         if not self.used:
             self.batches.buffer, self.used = stored, int(stored.newest) + 1
@@ -84,6 +82,9 @@ def _empty(like: ReplayBuffer, rows: int) -> ReplayBuffer:
 def _segments(buffer: ReplayBuffer) -> Iterator[Segment]:
     first = 0
     for last in (~buffer.is_transition[: int(buffer.newest) + 1]).nonzero()[:, 0].tolist():
+        if last == first:  # a gap, where a damaged chunk was left out
+            first += 1
+            continue
         obs = {name: field[first : last + 1] for name, field in buffer.obs.items()}
         yield Segment(
             obs, buffer.action[first:last], buffer.reward[first:last], bool(buffer.terminated[last - 1]), True

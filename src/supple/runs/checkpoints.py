@@ -17,7 +17,7 @@ import safetensors.torch
 from torch import Tensor
 
 from supple import storage
-from supple.data import Chunk
+from supple.data import FIRST_DEMONSTRATION, Chunk
 from supple.distributed import ALONE, Ranks
 from supple.errors import FileError, warn
 from supple.paths import writing
@@ -26,7 +26,6 @@ KIND = "supple checkpoint"
 MAX_MANIFEST_BYTES = 64 * 2**20
 MAX_FILES = 250_000  # 1 TB of replay
 MAX_FILE_BYTES = 16 * 2**30
-FIRST_DEMONSTRATION = 2**48  # the slot from which their chunks follow replay's
 _MANIFEST = re.compile(r"(\d{6,12})-manifest\.json")
 _DATA = re.compile(r"(\d{6,12})-(?:rank\d+-)?(?:weights|optimizers|state|replay-\d+)\.safetensors")
 

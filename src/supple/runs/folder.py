@@ -2,11 +2,12 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
+from weakref import WeakMethod
 
 import filelock
 
@@ -28,7 +29,7 @@ class RunFolder:
         self.path = user_path(path).absolute()  # the user's program may change its working directory
         self.checkpoints: Checkpoints = _RunCheckpoints(self)
         self.writer: bytes | None = None
-        self.lacks_checkpoint = False  # because it has moved since the last one
+        self.on_move: WeakMethod[Callable[[], None]] | None = None  # weak, so that a dropped agent frees the lock
         self._settings = b""
         self._lock = _lock(self.path)
 
@@ -62,6 +63,10 @@ class RunFolder:
         storage.write_atomically(self.path / WRITER, self.writer, sync_folder=False)
         storage.write_atomically(self.path / CONFIG, settings)
 
+    def restore_settings(self) -> None:
+        if self._settings and not (self.path / CONFIG).exists():
+            storage.write_atomically(self.own_path() / CONFIG, self._settings)
+
     def is_own(self) -> bool:
         try:
             return self.writer is None or (self.path / WRITER).read_bytes() == self.writer
@@ -75,8 +80,10 @@ class RunFolder:
             new = RunFolder(next(path for path in map(lost.with_name, names) if not os.path.lexists(path)))
             new.take_up(self._settings)
             self.release()
-            self.path, self.writer, self._lock, self.lacks_checkpoint = new.path, new.writer, new._lock, True
+            self.path, self.writer, self._lock = new.path, new.writer, new._lock
             self.checkpoints.folder, self.checkpoints.damaged = self.path / CHECKPOINTS, set()
+            if notify := self.on_move and self.on_move():
+                notify()
             warn(f"The run's folder {lost} was deleted, moved or taken by another run. It goes on in {self.path}.")
         return self.path
 
@@ -115,11 +122,10 @@ class _RunCheckpoints(Checkpoints):
             self.folder = run.path / CHECKPOINTS
             try:
                 super().commit(header, parts, chunks, ranks)
-                break
+                return ranks.on_first(run.restore_settings)
             except FileError:
                 if is_last_try or ranks.on_first(self.is_own):
                     raise
-        run.lacks_checkpoint = False
 
 
 def checkpoints_at(path: Path) -> Checkpoints:

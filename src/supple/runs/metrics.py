@@ -6,7 +6,7 @@ import math
 import os
 import time
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -62,15 +62,16 @@ class History:
 
 
 class MetricFiles:
-    def __init__(self, folder: Path, history: History) -> None:
-        self.folder = folder
+    def __init__(self, locate: Callable[[], Path], history: History) -> None:
+        self.locate, self.folder = locate, locate()
         self.events: Path | None = None
         self.append(history, is_wider=True)
 
     def append(self, history: History, is_wider: bool) -> None:
         """Neither a full disk nor a spreadsheet's lock stops a run: the files catch up once they can be written."""
         try:
-            if self.events is None or not all(map(os.path.exists, (self.events, self.folder / CSV))):
+            self.folder = self.locate()
+            if self.events is None or not all(os.path.exists(self.folder / name) for name in (self.events.name, CSV)):  # noqa: PTH110
                 return self._rewrite(history)
             with writing(self.folder), self.events.open("ab") as events:
                 events.write(_event_records(history.rows(-1)))

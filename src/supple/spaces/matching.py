@@ -21,8 +21,7 @@ def check_same_spaces(expected: Spaces, given: Spaces, config: Config, what: str
 
 
 def check_same_meaning(spaces: Spaces, before: Config, after: Config) -> None:
-    names = settings_that(Fact.GIVES_WEIGHTS_MEANING)
-    was, is_now = (_meaning(spaces, c) | {name: attrgetter(name)(c) for name in names} for c in (before, after))
+    was, is_now = (_meaning(spaces, config) | _reading(config) for config in (before, after))
     if changed := [name for name in was if was[name] != is_now[name]]:
         raise SettingError(
             f"These settings change the run's {changed[0]} from {was[changed[0]]!s:.200} to "
@@ -40,6 +39,29 @@ def check_same_order(spaces: Spaces, config: Config, stored: dict[str, Any]) -> 
             f"`init_from` reads the groups in the order {was}, and this run in the order {is_now}. "
             "List them alike in `actor.observations` and `critic.observations`."
         )
+
+
+def changes_of_meaning(spaces: Spaces, config: Config, stored: dict[str, Any], *, has_critic: bool) -> list[str]:
+    """For `init_from`: each setting under which the same weights give other actions or values, with both values."""
+
+    def described(spaces: Spaces, config: Config) -> dict[str, Any]:
+        own, critic = _meaning(spaces, config, actor_only=True), config.critic
+        settings = _reading(config) | {"action_bounds": own["action bounds"] or own["actions"]}
+        settings |= {"actor.mean_limit": config.actor.mean_limit}
+        settings |= {"critic.hyperbolic_k": critic.hyperbolic_k if critic.discount_heads > 1 else None}
+        return {name: value for name, value in settings.items() if has_critic or name.startswith(("actor", "action"))}
+
+    was, is_now = (
+        described(Spaces.from_stored(stored["spaces"]), Config(**stored["settings"])),
+        described(spaces, config),
+    )
+    return [f"`{name}` from {was[name]!s:.80} to {is_now[name]!s:.80}" for name in was if was[name] != is_now[name]]
+
+
+def _reading(config: Config) -> dict[str, Any]:
+    """Bounds that only clamp log σ leave it as it is. Those that it is squashed into scale it."""
+    settings = {name: attrgetter(name)(config) for name in settings_that(Fact.GIVES_WEIGHTS_MEANING)}
+    return settings | {"actor.log_std_bounds": config.actor.log_std_bounds if config.actor.log_std_squash else None}
 
 
 def _meaning(spaces: Spaces, config: Config, actor_only: bool = False) -> dict[str, Any]:

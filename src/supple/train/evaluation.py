@@ -1,11 +1,12 @@
 """Where a run's policy is scored: in a second environment if there is one, and else in those it trains in."""
 
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any
 
 from supple.collect.local import Local
 from supple.collect.manual import Manual
-from supple.collect.rollouts import Evaluation, evaluate
+from supple.collect.rollouts import Cancelled, Evaluation, evaluate
 from supple.collect.source import Source
 from supple.envs.adapter import Adapter
 from supple.envs.copies import Copies
@@ -38,14 +39,20 @@ class Evaluator:
             return evaluate(self.policy, second, episodes, seed, deterministic)
         return self.source.evaluate(self.policy, episodes, seed, deterministic)
 
-    def evaluate_periodically(self, seed: int) -> Evaluation:
+    def evaluate_periodically(self, seed: int, is_cancelled: Callable[[], bool]) -> Evaluation | None:
         """A call of the policy costs what a simulator's step does, so episodes share it if they may."""
         config, setup = self.config, self.setup
         copies = min(config.eval_episodes, setup.spaces.num_envs) if isinstance(setup.envs, Copies) else 1
         if copies == 1 or setup.eval_envs is not None or config.wrappers or not is_shipped_id(config.env):
-            return self.evaluate(config.eval_episodes, seed)
-        self.side_by_side = self.side_by_side or open_for_evaluation(config.env, setup.spaces, config, copies)
-        return evaluate(self.policy, self.side_by_side, config.eval_episodes, seed)
+            envs = self._second()
+        else:
+            envs = self.side_by_side = self.side_by_side or open_for_evaluation(
+                config.env, setup.spaces, config, copies
+            )
+        assert envs is not None  # or `eval_every` would be 0
+        with suppress(Cancelled):
+            return evaluate(self.policy, envs, config.eval_episodes, seed, is_cancelled=is_cancelled)
+        return None
 
     def evaluate_in(self, env: Any, episodes: int, seed: int, deterministic: bool) -> Evaluation:
         source = self.source

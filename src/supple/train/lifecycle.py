@@ -1,10 +1,13 @@
 """How a call of `learn` begins, and the one way in which it ends: at its goal, stopped, by a signal or by an error."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from supple.collect.source import Demand
 from supple.errors import warn
+from supple.terminal import Forgiving
 from supple.train.callbacks import LearnEvent
 from supple.train.progress import ProgressBar
 from supple.train.saving import Saver
@@ -13,19 +16,23 @@ from supple.train.state import TrainingState
 
 @contextmanager
 def learning(state: TrainingState, saver: Saver, goal: int) -> Iterator[ProgressBar]:
-    """Around the loop. A signal that arrived is raised last, once the run is saved."""
+    """Around the loop. Whatever ends it, the run is saved before anything is said or raised."""
     shown = state.config.progress if state.ranks.is_first else False
+    state.stop.is_asked = state.stop.is_agreed = False
     with (
-        state.stop.listening(can_save=saver.folder is not None),
+        state.stop.signals.listening(None if saver.folder is None else partial(_rescue, state, saver)),
         ProgressBar(shown, state.source.clock.now, goal) as bar,
     ):
         _begin(state, saver, goal)
         try:
             yield bar
-        except Exception as error:
-            _end_by_error(state, saver, error)
+            _finish(state, goal)
+        except BaseException as error:
+            _save_despite(error, state, saver)
             raise
-        _end(state, saver, goal, bar)
+        state.logger.read_timer()
+        saver.save_at_the_end()
+        state.logger.show(bar)
 
 
 def _begin(state: TrainingState, saver: Saver, goal: int) -> None:
@@ -43,23 +50,29 @@ def _begin(state: TrainingState, saver: Saver, goal: int) -> None:
         saver.save()
 
 
-def _end(state: TrainingState, saver: Saver, goal: int, bar: ProgressBar) -> None:
+def _finish(state: TrainingState, goal: int) -> None:
     """After a signal the run is only saved, so that it goes on as if nothing had happened."""
     clock = state.source.clock
-    if clock.now >= goal or state.stop.is_agreed:
+    if (clock.now >= goal or state.stop.is_agreed) and clock.checked >= clock.now:
         clock.surplus = max(clock.now - goal, 0)
         with state.ranks.all_or_none():
             state.callbacks.call("on_end", LearnEvent(goal))
         state.logger.log_remainder()
-    state.logger.show(bar)
-    state.logger.read_timer()
-    saver.save_at_the_end()
 
 
-def _end_by_error(state: TrainingState, saver: Saver, error: Exception) -> None:
-    """For the user's environments and callbacks, whose own error is the one to report."""
-    if saver.folder is not None and state.ranks.is_in_step(error) and not state.trainer.is_skipping():
-        try:
+def _save_despite(error: BaseException, state: TrainingState, saver: Saver) -> None:
+    """`error` stays the one to report."""
+    if saver.folder is None or state.stop.signals.forbids_saving or not state.ranks.is_in_step(error):
+        return
+    try:
+        if not state.trainer.is_skipping():
             saver.save()
-        except Exception as second:
-            error.add_note(f"supple could not save the run either, so its last checkpoint stays: {second!r}")
+    except (Exception, SystemExit) as second:
+        error.add_note(f"supple could not save the run either, so its last checkpoint stays: {second!r}")
+
+
+def _rescue(state: TrainingState, saver: Saver) -> None:
+    """On the watchdog's thread, while the main one is stuck in the environment."""
+    state.trainer.updater.wait()
+    _save_despite(TimeoutError(), state, saver)
+    print(f"The environment does not answer. {saver.whereabouts()}", file=Forgiving(sys.stderr), flush=True)

@@ -95,7 +95,7 @@ class Logger:
         if self.best is None or mean_return > self.best:
             try:
                 if self.folder is not None:
-                    self.policy.save(self.folder.path / BEST)
+                    self.policy.save(self.folder.own_path() / BEST)
                 self.best = mean_return
             except FileError as error:
                 warn(f"{error} Training goes on.")

@@ -54,8 +54,9 @@ class Loop:
         self.clock.checked = now
         ends_run = config.steps is not None and before < config.steps <= now
         evaluates = config.eval_every and (ends_run or _passes(before, now, config.eval_every))
-        if evaluates:
-            self._evaluate()
+        if evaluates and not self._evaluate():
+            self.clock.checked = before  # so that a resumed run makes up for it
+            return
         if is_last or self.stop.is_agreed:
             return  # the ending logs and saves, after `on_end`
         if evaluates or _passes(before, now, config.log_every):
@@ -63,12 +64,18 @@ class Loop:
         if self.saver.is_overdue or _passes(before, now, config.checkpoint_every):
             self.saver.save_periodically()
 
-    def _evaluate(self) -> None:
+    def _evaluate(self) -> bool:
+        """False where a signal has cut it short."""
         seed = derive_seed(self.config.seed, "periodic", self.clock.now)
-        result = self.trainer.ranks.on_first(lambda: self.state.evaluator.evaluate_periodically(seed))
+        result = self.trainer.ranks.on_first(
+            lambda: self.state.evaluator.evaluate_periodically(seed, self.stop.has_signal)
+        )
+        if result is None:
+            return False
         self.logger.add_evaluation(result)
         self.callbacks.emit("on_evaluation", result)
         self.stop.ask_if_enough(result.mean_return)
+        return True
 
 
 def _passes(before: int, now: int, every: int) -> bool:

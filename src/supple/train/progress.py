@@ -4,17 +4,19 @@ import sys
 import time
 from collections import deque
 from datetime import timedelta
-from typing import Self
+from typing import IO, Self, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+
+from supple.terminal import Forgiving
 
 REDRAW_SECONDS, LINE_SECONDS = 0.2, 15.0
 
 
 class ProgressBar:
     def __init__(self, setting: bool | None, start: int, goal: int) -> None:
-        self.console = Console(stderr=True, highlight=False, markup=False)
+        self.console = Console(file=cast(IO[str], Forgiving(sys.stderr)), highlight=False, markup=False)
         self.enabled = sys.stderr.isatty() if setting is None else setting
         self.goal, self.shown_at = goal, time.monotonic()
         self.marks = deque([(self.shown_at, start)], maxlen=50 if self.console.is_terminal else 2)

@@ -23,8 +23,10 @@ from supple.learn.updater import why_eager
 from supple.machine import Machine, resolve_machine, reuse_machine
 from supple.recipes import DEFAULT, Task, find_recipe
 from supple.runs.checkpoints import Checkpoint
+from supple.runs.edits import with_edits
 from supple.spaces import ActionMap, Groups, Spaces
 from supple.spaces.matching import check_same_meaning, check_same_spaces
+from supple.train import sizes
 from supple.user_code import import_path, is_importable
 
 EVAL_EVERY = 10_000
@@ -129,12 +131,17 @@ def _read_header(checkpoint: Checkpoint) -> tuple[Config, Spaces, Machine]:
     return config, spaces, machine
 
 
-def stored_setup(checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, ranks: Ranks, trust_code: bool) -> Setup:
+def stored_setup(
+    checkpoint: Checkpoint, env: Any, asked: Tree, eval_env: Any, ranks: Ranks, trust_code: bool, file: Path | None
+) -> Setup:
+    """`file` is the settings file of a run that goes on in its own folder."""
     before, stored_spaces, machine = _read_header(checkpoint)
     stored = dict(checkpoint.header["settings"])
-    if asked.get("recipe", before.recipe) != before.recipe:
+    if file is not None:
+        stored = with_edits(file, before, checkpoint.header["machine"], asked if env is None else asked | {"env": env})
+    if (recipe := asked.get("recipe", stored["recipe"])) != before.recipe:
         raise SettingError(
-            f"The run uses the recipe {before.recipe}, and cannot go on as {asked['recipe']}. "
+            f"The run uses the recipe {before.recipe}, and cannot go on as {recipe}. "
             "To start another run from its weights, use `init_from`."
         )
     env = asked.get("env") if env is None else env
@@ -189,6 +196,7 @@ def _open(
     if isinstance(env, Spaces):
         return None, env, False
     if config.workers:
+        sizes.refuse_many_workers(config)
         return *open_pool(env, config, shipped_count, known, trusts_cluster), is_shipped_id(env)
     envs, is_shipped = open_env(env, config, config.num_envs, shipped_count)
     return envs, envs.spaces, is_shipped
@@ -253,6 +261,9 @@ def _finish(
     is_discrete = ActionMap(spaces.action_space, config.action_bounds).discrete
     refuse_conflicts(config, Facts(is_discrete, has_lists, spaces.num_envs, ranks.size))
     machine = _machine(config, spaces, ranks, stored)
+    if stored is None:  # a checkpoint's weights set the limit for its networks
+        sizes.refuse_large_networks(config, groups, torch.device(machine.device))
+    sizes.refuse_large_batches(config, groups, ranks.size, torch.device(machine.device))
     own, pool = (None, envs) if isinstance(envs, Pool) else (envs, None)
     if own is not None:
         own.bind(groups, config)

@@ -1,5 +1,7 @@
 """A run to a checkpoint and back, and when it may be saved."""
 
+import shlex
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,15 +17,29 @@ from supple.replay import Stored
 from supple.runs.checkpoints import Checkpoint, Checkpoints
 from supple.runs.folder import RunFolder, checkpoints_at
 from supple.spaces import Spaces
-from supple.spaces.matching import check_same_order
+from supple.spaces.matching import changes_of_meaning, check_same_order
 from supple.train.state import TrainingState
 
 
 class Saver:
-    def __init__(self, state: TrainingState, folder: RunFolder | None) -> None:
+    def __init__(self, state: TrainingState, folder: RunFolder | None, saved_step: int | None) -> None:
         self.state, self.folder = state, folder
+        self.saved_step = saved_step  # of the folder's newest checkpoint
+        if folder is not None:
+            folder.on_move = weakref.WeakMethod(self.note_move)
         self.is_overdue = False  # a periodic checkpoint waits until the updates are finite again
         self.has_unsaved_observations = False  # of the user's own loop, which `close` saves
+
+    def whereabouts(self) -> str:
+        """What a stopped run leaves."""
+        if self.folder is None or self.saved_step is None:
+            return "The run has no checkpoint."
+        which = "It is saved at" if self.saved_step == self.state.trainer.clock.now else "Its last checkpoint is from"
+        return f"{which} step {self.saved_step:,}. Go on with: supple resume {shlex.quote(str(self.folder.path))}"
+
+    def note_move(self) -> None:
+        """The run's new folder holds nothing yet."""
+        self.saved_step, self.state.logger.best, self.is_overdue = None, None, self.state.ranks.size == 1
 
     def save_periodically(self) -> None:
         if self.folder is None:
@@ -57,7 +73,8 @@ class Saver:
         trainer.update_normalizers()
         _commit(state, target, replay, optimizers)
         if folder is not None and target is folder.checkpoints:
-            state.ranks.on_first(lambda: trainer.policy.save(folder.path / LATEST))
+            self.saved_step, self.is_overdue = trainer.clock.now, False
+            state.ranks.on_first(lambda: trainer.policy.save(folder.own_path() / LATEST))
             self.has_unsaved_observations = False
 
 
@@ -140,6 +157,7 @@ def start_from(learner: Learner, spaces: Spaces, path: Path) -> None:
         stored = {f"actor.{name}": tensor for name, tensor in actor.items()}
     with storage.reading(path):
         check_same_order(spaces, learner.config, header)
+        changes = changes_of_meaning(spaces, learner.config, header, has_critic="counters" in header)
 
     def part(name: str) -> dict[str, Any]:
         return {key.removeprefix(f"{name}."): tensor for key, tensor in stored.items() if key.startswith(f"{name}.")}
@@ -157,3 +175,8 @@ def start_from(learner: Learner, spaces: Spaces, path: Path) -> None:
         load_weights(learner.reward_scale, part("reward_scale"), path)
     if learner.temperature.is_learned and part("temperature") and part("temperature")["log_alpha"].isfinite():
         load_weights(learner.temperature, part("temperature"), path)
+    if changes:
+        warn(
+            f"The weights of `init_from` mean something else in this run, which changes {'; '.join(changes)}. "
+            "It will not act or judge as they did. Set these alike, unless you want that."
+        )

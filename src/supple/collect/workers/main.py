@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from supple.terminal import forgiving_output
+
 PR_SET_PDEATHSIG = 1
 
 
@@ -40,7 +42,7 @@ def main(descriptor: int, parent: int) -> None:
     from supple.collect.workers.collector import Collector  # only now, as importing PyTorch takes seconds
 
     collector = Collector()
-    with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
+    with forgiving_output(), Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
         while True:
             pipe.send_bytes(collector.answer(pipe.recv_bytes()))
 

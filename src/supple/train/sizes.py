@@ -1,0 +1,55 @@
+"""Settings whose networks, batches or workers cannot fit. Each estimate is low, so that none that fits is refused."""
+
+import math
+from itertools import pairwise
+
+import torch
+
+from supple.config import Config
+from supple.memory import refuse_if_too_large
+from supple.spaces import Groups
+
+FLOAT = 4  # bytes
+COPIES_OF_A_WEIGHT = 4  # itself, its gradient and Adam's two moments
+COPIES_OF_A_UNIT = 2  # its value and its gradient
+WORKER = 10**8  # bytes that PyTorch takes in each process
+
+
+def refuse_large_networks(config: Config, groups: Groups, device: torch.device) -> None:
+    actor, critic = _widths(config)
+    weights = {
+        "`actor.hidden`": _products(actor),
+        "`critic.hidden`, `critic.count` or `critic.atoms`": config.critic.count * _products(critic),
+    }
+    if config.recurrent.memory or config.recurrent.read_history or any(group.kind == "sequence" for group in groups):
+        weights["`recurrent.size`"] = 3 * config.recurrent.size**2 * (2 * config.recurrent.layers - 1)
+    if any(group.kind == "image" for group in groups):
+        weights["`images.channels`"] = 9 * _products(list(config.images.channels))
+    total, largest = sum(weights.values()), max(weights, key=weights.__getitem__)
+    what = f"Networks with {total:,} weights"
+    refuse_if_too_large(what, total * COPIES_OF_A_WEIGHT * FLOAT, device, f"Lower {largest}.")
+
+
+def refuse_large_batches(config: Config, groups: Groups, ranks: int, device: torch.device) -> None:
+    actor, critic = _widths(config)
+    is_half = config.precision != "float32" and (config.precision, device.type) != ("auto", "cpu")
+    units = (sum(actor) + config.critic.count * sum(critic)) * COPIES_OF_A_UNIT * (FLOAT // 2 if is_half else FLOAT)
+    observations = 2 * config.history * sum(math.prod(group.shape) * group.dtype.itemsize for group in groups)
+    what = f"An update on {config.batch_size:,} samples"
+    refuse_if_too_large(what, config.batch_size // ranks * (units + observations), device, "Lower `batch_size`.")
+
+
+def refuse_many_workers(config: Config) -> None:
+    needed = 0 if config.cluster else config.workers * WORKER
+    refuse_if_too_large(f"{config.workers:,} workers", needed, torch.device("cpu"), "Lower `workers`.")
+
+
+def _widths(config: Config) -> tuple[list[int], list[int]]:
+    """Of the actor's layers and of a critic's. The user's own networks count as nothing."""
+    actor, critic = ([] if network.network else list(network.hidden) for network in (config.actor, config.critic))
+    atoms = 1 if config.critic.head == "scalar" else config.critic.atoms or 1
+    return actor, [*critic, atoms * config.critic.discount_heads]
+
+
+def _products(widths: list[int]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise(widths))
