@@ -24,7 +24,7 @@ class Machine:
     compile_from: int | None  # the update at which compiling starts; None is never
 
     def has_spare_core(self) -> bool:
-        return self.device == "cpu" and self.threads < _cores()
+        return self.device == "cpu" and self.threads < cores()
 
     def to_stored(self) -> dict[str, Any]:
         return asdict(self)
@@ -33,16 +33,16 @@ class Machine:
 def resolve_machine(config: Config, eager_because: str | None) -> Machine:
     device = find_device(config.device)
     # Overlapping leaves a core to the environments, and each worker on this machine gets one.
-    free = max(_cores() - (config.workers if config.workers and not config.cluster else config.overlap), 1)
+    free = max(cores() - (config.workers if config.workers and not config.cluster else config.overlap), 1)
     threads = min(torch.get_num_threads(), free, MOST_THREADS) if config.threads == "auto" else config.threads
-    if threads > _cores():
-        warn(f"`threads` is {threads}, but this process may use {_cores()} cores. Using {_cores()}.")
+    if threads > cores():
+        warn(f"`threads` is {threads}, but this process may use {cores()} cores. Using {cores()}.")
     obstacle = eager_because or _missing_compiler(device)
     if obstacle and config.compile is True:
         warn(f"The update runs eagerly, because {obstacle}.")
     planned = ((config.steps or 0) - config.learning_starts) * config.updates_per_step
     compile_from = 0 if config.compile is True or planned >= COMPILE_PAYS_AFTER else COMPILE_PAYS_AFTER
-    return Machine(str(device), min(threads, _cores()), None if obstacle or not config.compile else compile_from)
+    return Machine(str(device), min(threads, cores()), None if obstacle or not config.compile else compile_from)
 
 
 def reuse_machine(config: Config, eager_because: str | None, stored: Machine, changed: set[str]) -> Machine:
@@ -94,7 +94,7 @@ def _has(device: torch.device) -> bool:
     return hasattr(backend, "device_count") and (device.index or 0) < backend.device_count()  # type: ignore[union-attr]
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -1,0 +1,135 @@
+// Float32 matrix products, in the vector types that GCC and Clang share, for any strides.
+// Each element is summed in the same order whatever rows a thread is given.
+
+#if defined(__AVX512F__)
+#define LANES 16
+#define ROWS 8
+#elif defined(__AVX__)
+#define LANES 8
+#define ROWS 6
+#elif defined(__aarch64__)
+#define LANES 4
+#define ROWS 8
+#else
+#define LANES 4
+#define ROWS 4
+#endif
+#define VECTORS 2  // a tile of ROWS x VECTORS vectors of the result stays in registers
+#define COLUMNS (VECTORS * LANES)
+#define DEPTH 128  // so that a panel stays in the first-level cache
+
+#define INLINE static inline __attribute__((always_inline))
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+
+typedef long long i64;
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int Lanes __attribute__((vector_size(4 * LANES)));
+typedef Vector Panel[DEPTH][VECTORS];
+typedef struct { float *data; i64 down, across; } Matrix;
+
+#define ZIP2(i) (i), (i) + LANES, (i) + 1, (i) + 1 + LANES
+#if LANES == 16
+#define ZIP(i) ZIP2(i), ZIP2((i) + 2), ZIP2((i) + 4), ZIP2((i) + 6)
+#elif LANES == 8
+#define ZIP(i) ZIP2(i), ZIP2((i) + 2)
+#else
+#define ZIP ZIP2
+#endif
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#define INTERLEAVE(a, b, first) __builtin_shufflevector(a, b, ZIP(first))
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#define INTERLEAVE(a, b, first) __builtin_shuffle(a, b, (Lanes){ZIP(first)})
+#endif
+
+INLINE Matrix from(Matrix m, i64 row, i64 column) {
+  return (Matrix){m.data + row * m.down + column * m.across, m.down, m.across};
+}
+
+// Interleaving the two halves of a block, log2(LANES) times over, swaps the bits of row and column.
+INLINE void pack_transposed(Matrix b, Vector (*panel)[VECTORS], int v) {
+  Vector block[LANES], mixed[LANES];
+  UNROLLED for (int j = 0; j < LANES; j++) block[j] = *(Unaligned *)from(b, 0, j).data;
+  UNROLLED for (int round = 1; round < LANES; round *= 2) {
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      mixed[2 * i] = INTERLEAVE(block[i], block[i + LANES / 2], 0);
+      mixed[2 * i + 1] = INTERLEAVE(block[i], block[i + LANES / 2], LANES / 2);
+    }
+    UNROLLED for (int i = 0; i < LANES; i++) block[i] = mixed[i];
+  }
+  UNROLLED for (int k = 0; k < LANES; k++) panel[k][v] = block[k];
+}
+
+// Copies [depth, columns] of `b` into a panel, with zeros past the last column.
+static void pack(Matrix b, int depth, int columns, Panel panel) {
+  for (int v = 0; v * LANES < columns; v++) {
+    Matrix part = from(b, 0, v * LANES);
+    int width = LEAST(columns - v * LANES, LANES), k = 0;
+    if (width == LANES && b.across == 1)
+      for (; k < depth; k++) panel[k][v] = *(Unaligned *)from(part, k, 0).data;
+    else if (width == LANES && b.down == 1)
+      for (; k + LANES <= depth; k += LANES) pack_transposed(from(part, k, 0), panel + k, v);
+    for (int rest = k; rest < depth; rest++) panel[rest][v] = (Vector){0};
+    for (int j = 0; j < width && k < depth; j++)
+      for (int rest = k; rest < depth; rest++) ((float *)&panel[rest][v])[j] = *from(part, rest, j).data;
+  }
+}
+
+// A tile with fewer than ROWS rows computes its last one again, and drops the copies.
+INLINE void multiply_tiles(Matrix a, Panel panel, Matrix out, i64 rows, int depth, int columns, int adds, int vectors) {
+  for (i64 top = 0; top < rows; top += ROWS) {
+    Vector sums[ROWS][VECTORS];
+    const float *row[ROWS];
+    UNROLLED for (int i = 0; i < ROWS; i++) {
+      row[i] = from(a, LEAST(top + i, rows - 1), 0).data;
+      UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
+    }
+    for (i64 k = 0, place = 0; k < depth; k++, place += a.across)
+      UNROLLED for (int i = 0; i < ROWS; i++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += row[i][place] * panel[k][v];
+    if (top + ROWS <= rows && columns == vectors * LANES) {
+      UNROLLED for (int i = 0; i < ROWS; i++)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+          Unaligned *place = (Unaligned *)(out.data + (top + i) * out.down) + v;
+          if (adds) sums[i][v] += *place;
+          *place = sums[i][v];
+        }
+      continue;
+    }
+    union { Vector vectors[VECTORS]; float floats[COLUMNS]; } edge[ROWS];
+    UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int v = 0; v < vectors; v++) edge[i].vectors[v] = sums[i][v];
+    for (int i = 0; i < LEAST(ROWS, rows - top); i++)
+      for (int j = 0; j < columns; j++) {
+        float *place = out.data + (top + i) * out.down + j;
+        *place = adds ? *place + edge[i].floats[j] : edge[i].floats[j];
+      }
+  }
+}
+
+static void multiply(Matrix a, Matrix b, Matrix out, i64 rows, i64 inner, i64 all_columns) {
+  Panel panel;
+  for (i64 k = 0; k < inner; k += DEPTH)
+    for (i64 j = 0; j < all_columns; j += COLUMNS) {
+      int depth = LEAST(inner - k, DEPTH), columns = LEAST(all_columns - j, COLUMNS);
+      pack(from(b, k, j), depth, columns, panel);
+      if (columns > LANES)
+        multiply_tiles(from(a, 0, k), panel, from(out, 0, j), rows, depth, columns, k > 0, VECTORS);
+      else
+        multiply_tiles(from(a, 0, k), panel, from(out, 0, j), rows, depth, columns, k > 0, 1);
+    }
+}
+
+#define ROWS_AT_ONCE 512  // so that they stay in the second-level cache while all panels pass
+
+// `p` holds three addresses, the sizes, and the strides of a and b. Rows are counted over all members.
+void supple_matmul(void *const *p, i64 start, i64 stop) {
+  const i64 *n = (const i64 *)p + 3, rows = n[0], inner = n[1], columns = n[2];
+  for (i64 count; start < stop; start += count) {
+    i64 member = start / rows, row = start % rows;
+    Matrix a = {(float *)p[0] + member * n[3], n[4], n[5]}, b = {(float *)p[1] + member * n[6], n[7], n[8]};
+    count = LEAST(LEAST(stop - start, rows - row), ROWS_AT_ONCE);
+    multiply(from(a, row, 0), b, (Matrix){(float *)p[2] + start * columns, columns, 1}, count, inner, columns);
+  }
+}
