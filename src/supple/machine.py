@@ -1,11 +1,11 @@
 """The settings that depend on the machine: `device`, `threads` and `compile`."""
 
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ import torch
 from supple.config import Config
 from supple.errors import SettingError, warn
 
-COMPILE_PAYS_AFTER = 5000  # updates: a first compile costs about what this many compiled updates save
+CGROUP = Path("/sys/fs/cgroup")
+GPU_COMPILE_PAYS_AFTER = 5000  # updates: `torch.compile` costs about what this many compiled updates save
 MOST_THREADS = 8  # matrices of these sizes gain nothing from more
 
 
@@ -23,29 +24,33 @@ class Machine:
     threads: int
     compile_from: int | None  # the update at which compiling starts; None is never
 
-    def has_spare_core(self) -> bool:
-        return self.device == "cpu" and self.threads < cores()
+    def native_threads(self, overlaps: bool) -> int:
+        """Under `overlap` the environments' thread has a core of its own, if there is one, and helps when it is done."""
+        return min(self.threads + overlaps, cores())
 
     def to_stored(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def resolve_machine(config: Config, eager_because: str | None) -> Machine:
+def resolve_machine(config: Config, why_eager: Callable[[torch.device], str | None]) -> Machine:
     device = find_device(config.device)
     # Overlapping leaves a core to the environments, and each worker on this machine gets one.
     free = max(cores() - (config.workers if config.workers and not config.cluster else config.overlap), 1)
     threads = min(torch.get_num_threads(), free, MOST_THREADS) if config.threads == "auto" else config.threads
     if threads > cores():
         warn(f"`threads` is {threads}, but this process may use {cores()} cores. Using {cores()}.")
-    obstacle = eager_because or _missing_compiler(device)
+    obstacle = why_eager(device) or _missing_compiler(device)
     if obstacle and config.compile is True:
         warn(f"The update runs eagerly, because {obstacle}.")
     planned = ((config.steps or 0) - config.learning_starts) * config.updates_per_step
-    compile_from = 0 if config.compile is True or planned >= COMPILE_PAYS_AFTER else COMPILE_PAYS_AFTER
-    return Machine(str(device), min(threads, cores()), None if obstacle or not config.compile else compile_from)
+    pays = device.type == "cpu" or config.compile is True or planned >= GPU_COMPILE_PAYS_AFTER
+    compile_from = None if obstacle or not config.compile else 0 if pays else GPU_COMPILE_PAYS_AFTER
+    return Machine(str(device), min(threads, cores()), compile_from)
 
 
-def reuse_machine(config: Config, eager_because: str | None, stored: Machine, changed: set[str]) -> Machine:
+def reuse_machine(
+    config: Config, why_eager: Callable[[torch.device], str | None], stored: Machine, changed: set[str]
+) -> Machine:
     """What a run resolved before, except for the `changed` settings and what this machine lacks."""
     if "device" not in changed:
         lacks = not _has(torch.device(stored.device))
@@ -54,8 +59,8 @@ def reuse_machine(config: Config, eager_because: str | None, stored: Machine, ch
         config = config.model_copy(update={"device": "auto" if lacks else stored.device})
     if "threads" not in changed:
         config = config.model_copy(update={"threads": stored.threads})
-    machine = resolve_machine(config, eager_because)
-    if "compile" in changed:
+    machine = resolve_machine(config, why_eager)
+    if "compile" in changed or (machine.device == "cpu" and machine.compile_from is not None):
         return machine
     if machine.compile_from is None and stored.compile_from is not None and config.compile == "auto":
         warn("The run was compiled, which is not possible here. It goes on eagerly.")
@@ -95,11 +100,15 @@ def _has(device: torch.device) -> bool:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may use, under a container's quota too."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # the two versions of cgroups
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
+            count = min(count, max(quota // period, 1)) if quota > 0 else count
+    return count
 
 
 def _missing_compiler(device: torch.device) -> str | None:
-    if device.type != "cpu":
-        return None if find_spec("triton") else "Triton is not installed"
-    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    return None if any(map(shutil.which, compilers)) else "no C++ compiler was found (install g++, or set CXX)"
+    """A C compiler is looked for when it is first needed."""
+    return None if device.type == "cpu" or find_spec("triton") else "Triton is not installed"

@@ -3,16 +3,18 @@
 import copy
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from supple import storage
+from supple.accel import Accelerator
 from supple.config import Config
 from supple.config.tree import from_stored, to_stored
 from supple.data import Obs, Random, copy_as_tensor, to_device, where_rows
@@ -22,9 +24,9 @@ from supple.machine import find_device
 from supple.nets.actors import Actor
 from supple.nets.budget import no_larger_than
 from supple.spaces import ActionMap, Spaces
-from supple.tape import ModuleTape
 
 KIND = "supple policy"
+MOST_COMPILED_ROWS = 64  # go through one program row by row; more gain by PyTorch's matrix products
 LATEST, BEST = "policy.safetensors", "best.safetensors"
 
 # What shapes an actor. A policy file holds nothing else, so loading it needs none of the training code.
@@ -46,7 +48,7 @@ class Policy(nn.Module):
     `step_count` is the step at which the weights were taken, and `score` the latest mean return then, if any.
     """
 
-    def __init__(self, actor: Actor, spaces: Spaces, config: Config) -> None:
+    def __init__(self, actor: Actor, spaces: Spaces, config: Config, accelerator: Accelerator | None = None) -> None:
         super().__init__()
         self.actor, self.spaces, self.config = actor, spaces, config
         self.actions = ActionMap(spaces.action_space, config.action_bounds)
@@ -60,8 +62,26 @@ class Policy(nn.Module):
         self.random = Random(config.seed, "predict", self.device)
         shapes = {name: weight.shape for name, weight in actor.named_parameters()}
         self._identity = zlib.crc32(repr((config.seed, self.state_size, self.layout, shapes)).encode())
-        self._tape = ModuleTape(enabled=actor.may_be_taped())
+        self._accelerator = accelerator or Accelerator(self.device, enabled=bool(config.compile))
+        # A plain vector and no state, which is the most common case, has a shorter way.
+        is_plain = not self.state_size and not self.groups[0].path and self.groups[0].kind == "vector"
+        self._plain_shape = self.groups[0].shape if is_plain else None
+        self._compile()
         self.to(self.device).eval()
+
+    def _compile(self) -> None:
+        self._forward = self._accelerator.compile(self._call, "`predict`", self)
+        self._on_array: Callable[[np.ndarray], np.ndarray | None] | None = None
+
+    def _call(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+        return self(*inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_forward": None, "_on_array": None}  # they point at this one's weights
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._compile()
 
     def forward(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For a batch of tensors: the action, in the environment's units and shape, and the next state."""
@@ -75,17 +95,26 @@ class Policy(nn.Module):
 
         `state=None` starts an episode, and so does `episode_start` for the environments where it is true.
         """
+        is_plain = deterministic and state is None and type(obs) is np.ndarray and obs.shape == self._plain_shape
+        if is_plain and self._on_array is not None and obs.dtype.kind == "f":
+            if (answer := self._on_array(obs)) is not None:
+                return self.actions.in_own_type(answer)[0], None
+            self._on_array = None
         tensors, is_batch, device = self.groups.read(obs)
         rows = len(tensors[self.groups[0].name])
         noise = None if deterministic else self.random.normal(rows, self.actions.size)
-        action, values = self.advance(tensors, self._carried(state, episode_start, rows), noise)
+        carried = self._carried(state, episode_start, rows)
+        action, values = self.advance(tensors, carried, noise)
+        if is_plain and self._on_array is None:
+            self._on_array = self._forward.on_arrays(tensors, carried, None)
         return self.actions.answer(action, is_batch, device), State(values, self._identity) if self.state_size else None
 
     def advance(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, ...]:
         """Provisional. `forward` with no gradient, by the fastest way."""
-        inputs = (obs if self.device.type == "cpu" else to_device(obs, self.device), state, noise)
+        if state.shape[0] <= MOST_COMPILED_ROWS:
+            return self._forward.in_parts(state.shape[0], to_device(obs, self.device), state, noise)
         with torch.no_grad():
-            return self._tape.run(self, *inputs)
+            return self(to_device(obs, self.device), state, noise)
 
     def _carried(self, state: Any, episode_start: Any, rows: int) -> Tensor:
         if state is None:

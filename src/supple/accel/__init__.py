@@ -8,6 +8,7 @@ compiler, the function itself runs, and one message says so. The rest of this pa
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +42,14 @@ class Accelerator:
     ) -> "Compiled":
         """`what` names it in the message. It follows surgery on `module`, and what the user's `code` closes over."""
         return Compiled(self, function, what, module, code)
+
+    def compile_anywhere(self, function: Callable[..., Any], what: str, module: nn.Module, code: Sequence[Any]) -> Any:
+        """On a GPU too, for a function that draws nothing and whose state is all in `module`."""
+        if self.device.type == "cpu":
+            return self.compile(function, what, module, code)
+        from supple.accel.gpu import Graphs
+
+        return Graphs(self, function, what, module)
 
     def wait(self) -> None:
         """For all calls that were started."""
@@ -118,7 +127,7 @@ class Compiled:
 
     def _eagerly(self, arguments: tuple[Any, ...]) -> Any:
         self.accelerator.wait()
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
             result = self.function()(*arguments)
         if self.because is not None:  # only now, for an error in the function itself is no reason for a message
             because, self.because = self.because, None

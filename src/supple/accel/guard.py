@@ -1,5 +1,6 @@
 """What a trace takes for granted about Python's objects, checked before each call in a microsecond or two."""
 
+import dis
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -67,7 +68,7 @@ class Guard:
         elif isinstance(value, partial):
             inside = (value.func, value.args, value.keywords)
         elif isinstance(value, FunctionType) and not _is_library(value):
-            readings = [partial(value.__globals__.get, name) for name in _names(value.__code__)]
+            readings = [partial(value.__globals__.get, name) for name in _global_names(value.__code__)]
             readings += [partial(getattr, cell, "cell_contents") for cell in value.__closure__ or ()]
             self.readings += readings
             self.has_user_code = True
@@ -87,9 +88,9 @@ def _is_library(code: type | FunctionType | ModuleType) -> bool:
     return str(code.__name__ if isinstance(code, ModuleType) else code.__module__).partition(".")[0] in _LIBRARIES
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
-    return [*code.co_names, *inner]
+def _global_names(code: CodeType) -> list[str]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _global_names(constant))
+    return [*(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"), *inner]
 
 
 def _is_same(now: Any, before: Any) -> bool:

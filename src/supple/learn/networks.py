@@ -17,7 +17,7 @@ from supple.learn.temperature import Temperature
 from supple.nets.actors import Actor
 from supple.nets.critics import Critics
 from supple.nets.heads import HEADS, CategoricalHead
-from supple.nets.normalizers import Normalizer, RewardScale
+from supple.nets.normalizers import RewardScale
 from supple.nets.recurrent import ListReader, Memory
 from supple.spaces import ActionMap, Spaces
 from supple.spaces.groups import ACHIEVED, DESIRED
@@ -52,7 +52,7 @@ class Learner(nn.Module):
         self.to(device)
 
         has_recurrence = any(isinstance(module, nn.RNNBase) for module in self.modules())
-        automatic = torch.bfloat16 if device.type in ("cuda", "xpu") and not has_recurrence else None
+        automatic = torch.bfloat16 if _computes_in_bf16(device) and not has_recurrence else None
         self.half_type = {"bf16": torch.bfloat16, "fp16": torch.float16, "auto": automatic}.get(config.precision)
         plain_adam = Network(betas=config.critic.betas, eps=config.critic.eps)
         self.steppers = nn.ModuleDict(
@@ -155,12 +155,9 @@ class Learner(nn.Module):
             for view in views if settings.learn else ():
                 net.encoder.inputs.observe(view, real)
 
-    def statistics(self) -> list[Tensor]:
-        """What an update reads of the statistics that each step moves."""
-        normalizers = [
-            module for module in (*self.actor.modules(), *self.critic.modules()) if type(module) is Normalizer
-        ]
-        return [self.reward_scale.factor, *(x for each in normalizers for x in (each.mean, each.var))]
+    def user_functions(self) -> list[Any]:
+        """Those that an update calls, beside the networks."""
+        return [*self._extra_losses.values(), getattr(self.head, "criterion", None)]
 
     @torch.no_grad()
     def value(self, obs: Obs, action: Tensor) -> Tensor:
@@ -183,6 +180,13 @@ def trained_weights(net: Actor | Critics) -> Weights:
         for name, weight in net.named_parameters()
         if weight.requires_grad and not name.startswith(borrowed)
     }
+
+
+def _computes_in_bf16(device: torch.device) -> bool:
+    """Cards before Ampere only emulate it."""
+    if device.type != "cuda":
+        return device.type == "xpu"
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _follower(net: Net) -> Net:

@@ -121,10 +121,6 @@ class Actor(nn.Module):
             nn.init.zeros_(self.head.weight)
             nn.init.zeros_(self.head.bias)
 
-    def may_be_taped(self) -> bool:
-        """A user's module may branch on its input, which a tape cannot follow."""
-        return self.head.weight.is_cpu and self.settings.encoder is None and self.settings.network is None
-
     def propose(self, obs: Obs, noise: Tensor, *, smooth: bool = False) -> Proposal:
         """For a batch from replay. `noise` is standard normal; `smooth` marks the backup's next action."""
         return self.distribution.propose(self._output(self.encoder(obs)[0]), noise, smooth)

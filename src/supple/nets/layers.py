@@ -28,7 +28,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.weight.ndim == 2:
             return torch.addmm(self.bias, x, self.weight)
-        # The compiler fuses a separate addition into the activation; `baddbmm` would copy the bias out first.
+        # A separate addition merges with the activation; `baddbmm` would copy the bias out first.
         return torch.bmm(x, self.weight) + self.bias
 
 

@@ -70,7 +70,9 @@ class ActionMap(nn.Module):
 
     def to_numpy(self, action: Tensor) -> np.ndarray:
         """An action in the environment's units, in the space's own type."""
-        array = action.cpu().numpy()
+        return self.in_own_type(action.cpu().numpy())
+
+    def in_own_type(self, array: np.ndarray) -> np.ndarray:
         if array.dtype == self.space.dtype or self.discrete:
             return array.astype(self.space.dtype, copy=False)
         # A bound that float32 cannot hold may have been rounded outwards.
