@@ -127,7 +127,10 @@ class Compiled:
 
     def _eagerly(self, arguments: tuple[Any, ...]) -> Any:
         self.accelerator.wait()
-        with torch.no_grad(), torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+        with (
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext(),
+        ):
             result = self.function()(*arguments)
         if self.because is not None:  # only now, for an error in the function itself is no reason for a message
             because, self.because = self.because, None

@@ -94,7 +94,8 @@ class Toolchain:
 
 def kernel_source(kernels: Iterable[str]) -> str:
     functions = (
-        f"void kernel{number}(void *const *p, i64 start, i64 stop) {{\n{code}\n}}\n" for number, code in enumerate(kernels)
+        f"void kernel{number}(void *const *p, i64 start, i64 stop) {{\n{code}\n}}\n"
+        for number, code in enumerate(kernels)
     )
     return "\n".join([(SOURCES / "maths.h").read_text(), *functions])
 

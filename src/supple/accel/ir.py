@@ -174,7 +174,9 @@ class Loop:
         self.writes = [out]
 
     def with_loads(self, replace: Callable[..., Expr]) -> "Loop":
-        return Loop(self.out, self.value.with_loads(replace), self.combine, self.index and self.index.with_loads(replace))
+        return Loop(
+            self.out, self.value.with_loads(replace), self.combine, self.index and self.index.with_loads(replace)
+        )
 
 
 @dataclass(eq=False)

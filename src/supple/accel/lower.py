@@ -60,7 +60,6 @@ POINTWISE = {
     "logical_not": "!{self}",
     "clone": "{self}",
     "_to_copy": "{self}",
-    "lift_fresh_copy": "{self}",
     "scalar_tensor": "{s}",
     **dict.fromkeys(("full", "full_like", "new_full"), "{fill_value}"),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), "0"),
@@ -125,7 +124,9 @@ def _pointwise(name: str, buffer_of: BufferOf, given: Arguments, out: Tensor) ->
         return None
     code = POINTWISE["logical_not" if (name, dtype) == ("bitwise_not", torch.bool) else name]
     for factor in ("alpha", "value"):
-        code = code.replace(f"{{{factor}}} * ", "") if isinstance(given.get(factor), int) and given[factor] == 1 else code
+        code = (
+            code.replace(f"{{{factor}}} * ", "") if isinstance(given.get(factor), int) and given[factor] == 1 else code
+        )
     domain, used = Domain(buffer_of, out.shape, out), [key for key in given if f"{{{key}}}" in code]
     operands = [domain.read(given[key], torch.bool if key in ("condition", "mask") else dtype) for key in used]
     code = code.format(T=C_TYPES[dtype], **{key: f"{{{place}}}" for place, key in enumerate(used)})

@@ -111,7 +111,9 @@ class _Tracer(TorchDispatchMode):
         if kind == "random":
             return self._draw(name, operation, args, kwargs)
         if kind == "reads values" or (name == "index" and any(i.dtype != torch.int64 for i in _tensors(args[1]))):
-            raise UntraceableError(f"it depends on a tensor's values, in `{name.strip('_')}`, as an `if` or a mask does")
+            raise UntraceableError(
+                f"it depends on a tensor's values, in `{name.strip('_')}`, as an `if` or a mask does"
+            )
         if (decomposition := _decomposition(operation)) is not None:
             with self:
                 if (result := decomposition(*args, **kwargs)) is not NotImplemented:

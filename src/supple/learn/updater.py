@@ -26,7 +26,9 @@ MOST_SKIPS_IN_A_ROW = 100
 class Updater:
     """Updates are compiled from the count `compile_from` on."""
 
-    def __init__(self, learner: Learner, accelerator: Accelerator, compile_from: int | None, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, learner: Learner, accelerator: Accelerator, compile_from: int | None, ranks: Ranks = ALONE
+    ) -> None:
         self.learner, self.config, self.compile_from, self.ranks = learner, learner.config, compile_from, ranks
         for name in learner.steppers:
             learner.stepper(name).ranks = ranks
@@ -76,7 +78,13 @@ class Updater:
     def rates(self, step: int) -> Tensor:
         """The fields of `Rates`."""
         config, critic, actor = self.config, self.config.critic, self.config.actor
-        values = (self.lr(critic, step), config.temperature.lr, self.lr(actor, step), self._tau(critic), self._tau(actor))
+        values = (
+            self.lr(critic, step),
+            config.temperature.lr,
+            self.lr(actor, step),
+            self._tau(critic),
+            self._tau(actor),
+        )
         if self._rates is None or self._rates[0] != values:
             self._rates = (values, to_device(torch.tensor(values, dtype=torch.float32), self.learner.device))
         return self._rates[1]

@@ -1,0 +1,230 @@
+"""What a caller of `accel` can rely on: state, random numbers, threads, the cache and the fallback."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import supple
+from supple.accel import MOST_RETRACES, Accelerator, build
+
+CPU = torch.device("cpu")
+
+
+def compiled(function, module=None, code=(), threads=1):
+    return Accelerator(CPU, enabled=True, threads=threads).compile(function, "It", module, code)
+
+
+class Counter:
+    def __init__(self):
+        self.total, self.runs, self.generator = torch.zeros(()), 0, torch.Generator().manual_seed(0)
+
+    def add(self, x, times=1):
+        self.runs += 1
+        return {"total": self.total.add_(times * x.sum()), "times": times}
+
+    def draw(self):
+        torch.rand(3, generator=self.generator)  # unused, but it moves the stream
+        return torch.randn(5, generator=self.generator) + torch.empty(5).uniform_(generator=self.generator)
+
+
+def test_each_call_has_its_effect_once_and_each_form_its_own_program():
+    counter = Counter()
+    add = compiled(counter.add)
+    results = [add(*call) for call in 4 * [(torch.ones(2),), (torch.ones(6)[::2],), (torch.ones(2), 10)]]
+    assert [float(result["total"]) for result in results[-4:]] == [75, 77, 80, 100]
+    assert (results[-1]["times"], counter.runs) == (10, 3)
+
+
+def test_random_numbers_are_those_of_the_plain_function():
+    own, plain = Counter(), Counter()
+    draw = compiled(own.draw)
+    assert all(torch.equal(draw(), plain.draw()) for _ in range(3))
+
+
+def test_one_program_serves_any_number_of_parts():
+    function = compiled(lambda x, y: (x.sum(1), y * 2))
+    for count in (1, 3, 5):
+        x, y = torch.randn(2 * count, 3), torch.arange(count)
+        torch.testing.assert_close(function.in_parts(count, x, y), (x.sum(1), y * 2))
+    assert len(function.programs) == 1
+
+
+def heavy(state):
+    return lambda x: state.copy_((state @ x).tanh()) is None
+
+
+def test_a_started_call_runs_while_the_caller_holds_pythons_lock():
+    state = torch.eye(64)
+    function = compiled(heavy(state), threads=2)
+    function(torch.eye(64))
+    function.start(torch.zeros(64, 64))
+    last, sleep_holding_the_lock, deadline = state.numpy()[-1], ctypes.PyDLL(None).usleep, time.monotonic() + 30
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        while last[-1] and time.monotonic() < deadline:
+            sleep_holding_the_lock(1000)
+    finally:
+        sys.setswitchinterval(interval)
+    assert not last[-1]
+
+
+def test_started_calls_keep_their_order_and_their_bits_on_any_number_of_threads():
+    inputs, results = torch.randn(300, 96, 96, generator=torch.Generator().manual_seed(0)) / 8, []
+    for threads in (1, 2, 5):
+        results.append(torch.eye(96))
+        function = compiled(heavy(results[-1]), threads=threads)
+        for x in inputs:
+            function.start(x)
+        function.accelerator.wait()
+    assert results[0].any()
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_child_of_a_fork_needs_no_thread_of_its_parent():
+    state = torch.eye(96)
+    function = compiled(heavy(state), threads=2)
+    function(torch.eye(96))
+    if not (child := os.fork()):
+        function.start(torch.zeros(96, 96))
+        function.accelerator.wait()
+        os._exit(int(state.numpy().any()))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x * x.sum().item(), "`item`"),
+        (lambda x: x * x.tolist()[0], "`tolist`"),
+        (lambda x: x * float(np.asarray(x)[0]), "`__array__`"),
+        (lambda x: x if x.sum() > 0 else -x, "as an `if`"),
+        (lambda x: x[x > 0], "or a mask"),
+        (lambda x: torch.add(x, 1, out=torch.empty(2)), "with `out`"),
+        (lambda x: x + 0 * torch.bernoulli(x.sigmoid()), "draws with `bernoulli`"),
+    ],
+)
+def test_what_cannot_be_traced_runs_as_it_is_after_one_message(function, cause):
+    own = compiled(function)
+    with pytest.warns(supple.SuppleWarning, match=f"It runs in plain PyTorch.*slower.*{cause}.*compile=False"):
+        own(torch.ones(2))
+    for x in (torch.tensor([2.0, 1]), torch.tensor([-3.0, 1])):
+        assert torch.equal(own(x), function(x))
+
+
+def test_the_functions_own_error_comes_without_a_message_about_compiling():
+    with pytest.raises(RuntimeError, match="must match"):
+        compiled(lambda x: x + torch.ones(3))(torch.ones(2))
+
+
+def test_a_pytorch_that_has_changed_costs_only_speed(monkeypatch):
+    monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
+    monkeypatch.delitem(sys.modules, "supple.accel.trace", raising=False)
+    with pytest.warns(supple.SuppleWarning, match="tracing it failed under PyTorch"):
+        assert compiled(lambda x: x + 1)(torch.ones(1)) == 2
+
+
+SCALE = 1.0
+
+
+class Scaled(nn.Module):
+    """It reads a number from each kind of place."""
+
+    shared = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.own, self.settings, self.array = 1.0, {"scales": [1.0]}, np.ones(1, np.float32)
+
+    def forward(self, x):
+        return x * SCALE * self.shared * self.own * self.settings["scales"][0] * float(self.array[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module, patch: patch.setitem(globals(), "SCALE", 2.0),
+        lambda module, patch: patch.setattr(Scaled, "shared", 2.0),
+        lambda module, patch: setattr(module, "own", 2.0),
+        lambda module, patch: module.settings["scales"].insert(0, 2.0),
+        lambda module, patch: module.array.fill(2),
+    ],
+)
+def test_a_number_that_the_user_changes_is_not_frozen(change, monkeypatch):
+    module = Scaled()
+    function = compiled(module, nn.Sequential(module))
+    assert function(torch.ones(1)) == 1
+    change(module, monkeypatch)
+    assert function(torch.ones(1)) == 2
+    assert function.is_on
+
+
+def test_a_number_that_changes_at_every_call_ends_compiling():
+    scale = 0
+
+    def loss(x):
+        return x * scale
+
+    function = compiled(loss, nn.Identity(), [loss])
+    for scale in range(MOST_RETRACES + 1):
+        assert function(torch.ones(1)) == scale
+    scale = -1
+    with pytest.warns(supple.SuppleWarning, match="keep changing"):
+        assert function(torch.ones(1)) == -1
+
+
+def test_code_with_effects_or_a_clock_is_not_compiled():
+    seen = []
+    for code in (lambda x: seen.append(x) or x, lambda x: x * time.perf_counter(), lambda x: x * np.random.rand()):
+        with pytest.warns(supple.SuppleWarning, match="changes Python objects, or computes other numbers"):
+            compiled(code, nn.Identity(), [code])(torch.ones(1))
+
+
+ADD = """
+import torch
+from supple.accel import Accelerator
+function = Accelerator(torch.device("cpu"), enabled=True).compile(lambda x: x + 1, "It")
+assert function(torch.ones(1)) == 2 and function.is_on
+"""
+
+
+def test_a_damaged_cache_entry_is_built_again_and_a_whole_one_is_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path))
+    subprocess.run([sys.executable, "-c", ADD], check=True)
+    whole, cut, flipped = sorted(tmp_path.glob("*.so"))
+    written, content = whole.stat().st_mtime_ns, cut.read_bytes()
+    cut.write_bytes(content[:1000])
+    flipped.write_bytes(bytes(byte ^ (place == 5000) for place, byte in enumerate(flipped.read_bytes())))
+    exec(ADD)
+    assert (whole.stat().st_mtime_ns, cut.read_bytes()) == (written, content)
+
+
+def test_another_processor_gets_other_cache_entries(tmp_path, monkeypatch):
+    own = build.toolchain()
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": False})
+    assert build.Toolchain(own.command, tmp_path).identity != own.identity
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"CC": "no-such-compiler"}, r"no such program.*pip install '\.\[compiler\]'"),
+        ({"CC": "cc -Dvoid=oops"}, "failed.*oops.*Set CC"),
+        ({"CC": "cc -c"}, "cannot be built or loaded.*SUPPLE_CACHE_DIR"),  # as from a folder mounted with noexec
+    ],
+)
+def test_without_a_working_compiler_all_functions_go_on_after_one_message(variables, message, monkeypatch, tmp_path):
+    for name, value in (variables | {"SUPPLE_CACHE_DIR": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+    accelerator = Accelerator(CPU, enabled=True)
+    with pytest.warns(supple.SuppleWarning, match=f"(?s){message}") as caught:
+        results = [accelerator.compile(lambda x, n=n: x + n, "It")(torch.ones(1)) for n in range(3)]
+    assert (results, len(caught)) == ([1, 2, 3], 1)
