@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 
 def compiled(function, module=None, code=(), threads=1):
-    return Accelerator(CPU, enabled=True, threads=threads).compile(function, "It", module, code)
+    return Accelerator(CPU, enabled=True, threads=threads).compile(function, "It", module, code=code)
 
 
 class Counter:

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from supple.learn.graphs import Graph
 
 import supple
 from supple.data import Batch
 from supple.importers.layouts import Layout
-from supple.learn.graphs import Graph
 from supple.learn.update import Noise
 from tests.support.agents import trainer_of
 from tests.support.foreign import first_gradients, largest_difference, target_value, update_with

@@ -38,15 +38,25 @@ class Accelerator:
         return _accelerator, (self.device, self.enabled)  # a copy has no threads
 
     def compile(
-        self, function: Callable[..., Any], what: str, module: nn.Module | None = None, code: Sequence[Any] = ()
+        self,
+        function: Callable[..., Any],
+        what: str,
+        module: nn.Module | None = None,
+        can: bool = True,
+        code: Sequence[Any] = (),
     ) -> "Compiled":
-        """`what` names it in the message. It follows surgery on `module`, and what the user's `code` closes over."""
-        return Compiled(self, function, what, module, code)
+        """`what` names it in the message. It follows surgery on `module`, and what the user's `code` closes over.
+
+        Unless it `can` be traced, it runs as it is, with no message.
+        """
+        compiled = Compiled(self, function, what, module, code)
+        compiled.is_on &= can
+        return compiled
 
     def compile_anywhere(self, function: Callable[..., Any], what: str, module: nn.Module, code: Sequence[Any]) -> Any:
         """On a GPU too, for a function that draws nothing and whose state is all in `module`."""
         if self.device.type == "cpu":
-            return self.compile(function, what, module, code)
+            return self.compile(function, what, module, code=code)
         from supple.accel.gpu import Graphs
 
         return Graphs(self, function, what, module)

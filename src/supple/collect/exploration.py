@@ -1,11 +1,13 @@
 """Acting while training: warm-up, held noise, and a mix of added noises."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from supple.accel import Accelerator
 from supple.collect.parameter_noise import ParameterNoise
 from supple.collect.soundness import sanitised
 from supple.config import Config
@@ -17,7 +19,8 @@ from supple.spaces import ActionMap
 class Explorer:
     """Its state is tensors that change only in place. It never reads a value back, except under parameter noise."""
 
-    def __init__(self, actor: Actor, actions: ActionMap, envs: int, config: Config, device: torch.device) -> None:
+    def __init__(self, actor: Actor, actions: ActionMap, envs: int, config: Config, accelerator: Accelerator) -> None:
+        device = accelerator.device
         self.settings, self.discrete, self.squash = config.exploration, actions.discrete, config.actor.squash
         self.actor, self.actions, self.names = actor, actions, tuple(actor.encoder.groups.layout())
         self.carry, self.shape, self.device = actor.encoder.carry, (envs, actions.size), device
@@ -39,15 +42,16 @@ class Explorer:
         self.adds_noise = any(scale)
         has_parameter_noise = any(noise.kind == "parameter" for noise in mix)
         self.parameter_noise = ParameterNoise(actor, mix, self.random) if has_parameter_noise else None
+        self._explore = accelerator.compile(self.explore, "Acting", actor, can=not has_parameter_noise)
+        self.forward: Callable[..., Any] = actor  # on a GPU, its graph takes this place
 
     def act(self, obs: Obs, at_random: bool) -> tuple[Tensor, Tensor]:
         """`explore`, for an observation on any device."""
         for name in self.names:
             if obs[name].device != self.device:
-                return self.explore(to_device({name: obs[name] for name in self.names}, self.device), at_random)
-        return self.explore(obs, at_random)
+                return self._explore(to_device({name: obs[name] for name in self.names}, self.device), at_random)
+        return self._explore(obs, at_random)
 
-    @torch.no_grad()
     def explore(self, obs: Obs, at_random: bool) -> tuple[Tensor, Tensor]:
         """The action in the learner's units and in the environment's. Whatever `obs` holds, it is finite."""
         obs = {name: sanitised(obs[name]) for name in self.names}
@@ -57,7 +61,7 @@ class Explorer:
             drawn = torch.bucketize(self.random.uniform(len(noise)), self.mix_odds)
             self.choice.copy_(torch.where(self.starts, drawn, self.choice))
         if self.carry.size or not at_random:
-            action, next_state = self.actor(obs, state, noise)
+            action, next_state = self.forward(obs, state, noise)
         if self.parameter_noise is not None:
             self.parameter_noise.prepare(obs, state, self.starts, self.choice, redraw=not at_random)
         if at_random:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from supple.accel import Accelerator
 from supple.config import Config
-from supple.data import FIRST_DEMONSTRATION, Batch, Chunk, Random, Transition, leaves, map_tensors, with_leaves
+from supple.data import FIRST_DEMONSTRATION, Batch, Chunk, Random, Transition, Tree, leaves, map_tensors, with_leaves
 from supple.replay.augment import Shifts, Symmetry
 from supple.replay.batches import Batches
 from supple.replay.buffer import Chunks, ReplayBuffer
@@ -42,7 +43,15 @@ class _Share(NamedTuple):
 
 
 class Replay:
-    def __init__(self, groups: Groups, actions: ActionMap, envs: int, config: Config, device: torch.device) -> None:
+    def __init__(
+        self,
+        groups: Groups,
+        actions: ActionMap,
+        envs: int,
+        config: Config,
+        device: torch.device,
+        accelerator: Accelerator,
+    ) -> None:
         self.settings = config.replay
         self.buffer = ReplayBuffer(groups.layout(), actions.size, self.settings.capacity, envs, device)
         self.demonstrations = Demonstrations(self.buffer, config)
@@ -58,6 +67,8 @@ class Replay:
         self.samples = config.batch_size // rows_each  # drawn for each batch
         batch_bytes = 2 * config.batch_size * config.history * self.buffer.bytes_per_step
         self.batches_at_once = max(BYTES_SAMPLED_AT_ONCE // batch_bytes, 1)
+        self._compiled = accelerator.compile(self._gather, "Sampling", can=device.type == "cpu" and not share)
+        self._compiled_for = self.demonstrations.buffer
 
     def add(self, transition: Transition, envs: slice | None = None) -> None:
         """A step of all environments, or of those in `envs`."""
@@ -67,20 +78,22 @@ class Replay:
         """The next observation of these environments does not follow from their last."""
         self.buffer.cut(where)
 
-    @torch.no_grad()
     def sample(self, count: int) -> list[Batch]:
-        """`count` fresh batches. They are gathered together, which costs little more than gathering one."""
-        joined = self._gather(self.draw(count), count) if self.hindsight is None else self._relabelled(count)
-        return [self._mirrored(batch) for batch in _split(joined, count)]
+        """`count` fresh batches. They are the same, but for rounding, whether or not the gathering is compiled."""
+        if self._compiled_for is not self.demonstrations.buffer:  # which is replaced as it grows
+            self._compiled_for, self._compiled.programs = self.demonstrations.buffer, {}
+        if self._compiled.is_on:
+            batches = [self._compiled(draws, 1) for draws in _split(self.draw(count), count, -1)]
+        else:  # together, which in PyTorch costs little more than one
+            batches = _split(
+                self._relabelled(count) if self.hindsight else self._gather(self.draw(count), count), count, 0
+            )
+        return batches if self.symmetry is None else [self.symmetry.augment(batch) for batch in batches]
 
     def draw(self, count: int) -> Draws:
         """All the randomness of `count` batches, hindsight's aside."""
         shares = (indices.draw(batches.buffer, self.random, count * size) for batches, indices, size in self._shares())
         return Draws(tuple(shares), self.shifts.draw(self.random, count * self.samples))
-
-    def gather(self, draws: Draws) -> Batch:
-        """The batch of one slice of what `draw` gave. It draws nothing, reads nothing back and changes nothing."""
-        return self._mirrored(self._gather(draws, 1))
 
     @property
     def wants_errors(self) -> bool:
@@ -96,6 +109,7 @@ class Replay:
         return [share for share in (_Share(*own, self.samples - shown), _Share(*demos, shown)) if share.size]
 
     def _gather(self, draws: Draws, count: int) -> Batch:
+        """`count` batches in one. It draws nothing, reads nothing back and changes nothing."""
         parts = [
             batches.at(*indices.locate(batches.buffer, numbers))
             for (batches, indices, _), numbers in zip(self._shares(), draws.shares, strict=True)
@@ -110,9 +124,6 @@ class Replay:
             for batches, indices, n in self._shares()
         ]
         return self.shifts.augment(_joined(parts, count), self.shifts.draw(self.random, count * self.samples))
-
-    def _mirrored(self, batch: Batch) -> Batch:
-        return batch if self.symmetry is None else self.symmetry.augment(batch)
 
     def chunks(self) -> Iterator[Chunk]:
         """The stored steps, which `state_dict` leaves out so that checkpoints can share them."""
@@ -147,8 +158,8 @@ def _joined(parts: list[Batch], count: int) -> Batch:
     return joined._replace(weight=(weight / weight.mean(1, keepdim=True).clamp(min=1e-9)).flatten())
 
 
-def _split(joined: Batch, count: int) -> list[Batch]:
+def _split(joined: Tree, count: int, axis: int) -> list[Tree]:
     if count == 1:
         return [joined]
-    pieces = zip(*(field.chunk(count) for field in leaves(joined)), strict=True)
+    pieces = zip(*(field.chunk(count, axis) for field in leaves(joined)), strict=True)
     return [with_leaves(joined, fields) for fields in pieces]

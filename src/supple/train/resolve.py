@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from os import PathLike
 from pathlib import Path
@@ -276,7 +277,7 @@ def _finish(
 
 
 def _machine(config: Config, spaces: Spaces, ranks: Ranks, stored: tuple[Machine, Config] | None) -> Machine:
-    eager_because = why_eager(config, spaces, ranks.size)
+    eager_because = partial(why_eager, config, spaces, ranks.size)
     if stored is None:
         return resolve_machine(config, eager_because)
     machine, before = stored

@@ -95,6 +95,4 @@ class Overlapped(Serial):
 
 
 def make_schedule(source: Source, trainer: Trainer, callbacks: Callbacks) -> Serial:
-    """Workers overlap by themselves, and ranks have to meet for each update."""
-    overlaps = trainer.config.overlap and not trainer.config.workers and trainer.ranks.size == 1
-    return (Overlapped if overlaps else Serial)(source, trainer, callbacks)
+    return (Overlapped if trainer.overlaps else Serial)(source, trainer, callbacks)

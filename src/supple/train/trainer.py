@@ -5,8 +5,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from supple.accel import Accelerator
 from supple.collect.episodes import step_table
 from supple.collect.exploration import Explorer
 from supple.collect.soundness import Soundness
@@ -43,34 +44,45 @@ class Trainer:
         self.groups = Groups.stored(spaces.observation_space, config)
         self.clock = Clock(config.learning_starts, config.updates_per_step)  # of steps
         self.learner = Learner(spaces, config, self.device)
-        self.updater = Updater(self.learner, spaces, machine.compile_from, ranks)
-        self.policy = Policy(self.learner.deployed_actor(), spaces, config)
+        # Workers overlap by themselves, and ranks have to meet for each update.
+        self.overlaps = config.overlap and not config.workers and ranks.size == 1
+        threads = machine.native_threads(self.overlaps)
+        self.accelerator = accelerator = Accelerator(self.device, enabled=bool(config.compile), threads=threads)
+        self.updater = Updater(self.learner, accelerator, machine.compile_from, ranks)
+        self.policy = Policy(self.learner.deployed_actor(), spaces, config, accelerator)
         self.actions = self.learner.actions
 
         own = _share_of(config, ranks)
-        self.explorer = Explorer(self.learner.actor, self.actions, spaces.num_envs, own, self.device)
+        self.explorer = Explorer(self.learner.actor, self.actions, spaces.num_envs, own, accelerator)
+        if self.device.type != "cpu" and machine.compile_from == 0:  # a graph there cannot hold the explorer's draws
+            self.explorer.forward = accelerator.compile_anywhere(self.learner.actor, "Acting", self.learner.actor, ())
         self.replay_device = find_device(config.replay.device) if config.replay.device else self.device
         replay_actions = ActionMap(spaces.action_space, config.action_bounds)
-        self.replay = Replay(self.groups, replay_actions, spaces.num_envs, own, self.replay_device)
+        self.replay = Replay(self.groups, replay_actions, spaces.num_envs, own, self.replay_device, accelerator)
 
         self.soundness = Soundness(self.groups)
         self.scales_rewards = config.reward_scale == "auto" and config.critic.learn
         self.normalizes = config.normalize_observations or self.scales_rewards
         self.running_return = torch.zeros(spaces.num_envs, device=self.device)
         self.unseen: list[_Seen] = []  # a worker's steps that are stored, but not yet in the normalisers
+        normalizers = nn.ModuleList([net.encoder.inputs for net in (self.learner.actor, self.learner.critic)])
+        is_local = self.replay_device == self.device and ranks.size == 1
+        self._store = accelerator.compile(
+            self.store, "Storing", normalizers.append(self.learner.reward_scale), is_local
+        )
+        self._add_from_worker = accelerator.compile(self._add, "Storing", None, is_local)
 
     def record(self, arrival: Arrival) -> Tensor:
         """Stores a step and moves the clock. Returns its `step_table`."""
         obs, action, step, _, envs, more_follow = arrival
         outcome = (step.successor, step.reward, step.terminated, step.truncated, step.real, step.idle)
         if envs is None:
-            table = self.store(obs, action, outcome)
+            table = self._store(obs, action, outcome)
         else:
             table = self._store_from_worker(obs, action, outcome, envs, more_follow)
         self.policy.step_count = self.clock.now = self.clock.now + self.ranks.total(step.moved)
         return table
 
-    @torch.no_grad()
     def store(self, obs: Obs, action: Tensor, outcome: Outcome) -> Tensor:
         """All the tensor work of a vector step. It reads nothing back, and changes its state only in place."""
         table, seen, restarts = self._add(obs, action, outcome, None)
@@ -82,7 +94,7 @@ class Trainer:
     @torch.no_grad()
     def _store_from_worker(self, obs: Obs, action: Tensor, outcome: Outcome, envs: slice, more_follow: bool) -> Tensor:
         """The normalisers take a worker's chunk at once, which costs what one of its steps would."""
-        table, seen, _ = self._add(obs, action, outcome, envs)
+        table, seen, _ = self._add_from_worker(obs, action, outcome, (envs.start, envs.stop))
         if seen is not None:
             self.unseen.append(seen)
         if not more_follow or self.ranks.size > 1:  # ranks have to meet at every step
@@ -90,10 +102,10 @@ class Trainer:
         return table
 
     def _add(
-        self, obs: Obs, action: Tensor, outcome: Outcome, envs: slice | None
+        self, obs: Obs, action: Tensor, outcome: Outcome, ends: tuple[int, int] | None
     ) -> tuple[Tensor, _Seen | None, Tensor]:
         """Returns the step's table, what the normalisers are to see, and whose next action opens an episode."""
-        successor, reward, terminated, truncated, real, idle = outcome
+        (successor, reward, terminated, truncated, real, idle), envs = outcome, None if ends is None else slice(*ends)
         sound = self.soundness.check(obs, reward, successor)
         table = step_table(reward, terminated, truncated, real, idle, sound)
         real, ended = real & sound.all(0), terminated | truncated

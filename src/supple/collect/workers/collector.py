@@ -10,6 +10,7 @@ import gymnasium
 import torch
 from torch import Tensor
 
+from supple.accel import Accelerator
 from supple.collect.episodes import on_host
 from supple.collect.exploration import Explorer
 from supple.collect.rollouts import Evaluation, evaluate
@@ -75,8 +76,10 @@ class Collector:
         self.soundness = Soundness(self.envs.groups)
         if env_state is not None:
             self.resume(env_state)
-        self.policy = Policy(Actor(spaces.observation_space, self.envs.actions, config), spaces, config)
-        self.explorer = Explorer(self.policy.actor, self.policy.actions, spaces.num_envs, self.config, CPU)
+        accelerator = Accelerator(CPU, enabled=bool(config.compile))
+        accelerator.has_warned = True  # the learner's process meets the same obstacles, and tells of them
+        self.policy = Policy(Actor(spaces.observation_space, self.envs.actions, config), spaces, config, accelerator)
+        self.explorer = Explorer(self.policy.actor, self.policy.actions, spaces.num_envs, self.config, accelerator)
 
     def resume(self, env_state: Any) -> None:
         self.envs.resume(env_state, None)
