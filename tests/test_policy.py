@@ -1,5 +1,6 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -15,6 +16,10 @@ from tests.support.policies import KINDS, as_batch, episode, make_agent
 OBS = np.array([0.3, -0.7, 0.1])
 
 
+def native_policy(**settings):
+    return tiny(Sampled(), compile=True, **settings).policy
+
+
 def plain_pass(policy, obs, state=None, noise=None):
     with torch.no_grad():
         state = torch.zeros(1, policy.state_size) if state is None else state
@@ -24,8 +29,9 @@ def plain_pass(policy, obs, state=None, noise=None):
 
 @pytest.mark.parametrize("deterministic", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
-def test_one_observation_gives_the_plain_pass_bit_for_bit(kind, deterministic):
-    policy = make_agent(kind).policy
+def test_natively_one_observation_gives_the_plain_pass(kind, deterministic, tmp_path):
+    make_agent(kind).policy.save(tmp_path / "policy.safetensors")
+    policy = supple.load_policy(tmp_path, trust_code=True)
     random, state, plain_state, got, expected = copy.deepcopy(policy.random), None, None, [], []
     for (obs,) in episode(kind, 1, 12):
         action, state = policy.predict(obs, state, deterministic=deterministic)
@@ -33,8 +39,9 @@ def test_one_observation_gives_the_plain_pass_bit_for_bit(kind, deterministic):
         plain_action, plain_state = plain_pass(policy, obs, plain_state, noise)
         got.append(action)
         expected.append(plain_action)
-        assert state is None or torch.equal(state.values, plain_state)
-    np.testing.assert_array_equal(got, expected)  # at the end, so that an action that is written over shows
+        assert state is None or torch.allclose(state.values, plain_state, atol=1e-5)
+    assert policy._forward.programs
+    np.testing.assert_allclose(got, expected, atol=1e-5)  # at the end, so that an action that is written over shows
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -52,11 +59,11 @@ def test_a_saved_policy_acts_alike_alone_and_in_a_batch(kind, tmp_path):
 
 
 def test_predict_follows_the_weights_and_the_normaliser_as_they_learn():
-    agent = tiny(Sampled(), normalize_observations=True)
+    agent = tiny(Sampled(), normalize_observations=True, compile=True)
     before, _ = (agent.predict(OBS)[0] for _ in range(2))
     after = agent.learn(40).predict(OBS)[0]
     assert not np.allclose(before, after)
-    np.testing.assert_array_equal(after, plain_pass(agent.policy, OBS)[0])
+    np.testing.assert_allclose(after, plain_pass(agent.policy, OBS)[0], atol=1e-6)
 
 
 def move_weights(policy):
@@ -78,16 +85,17 @@ def add_hook(policy):
 
 @pytest.mark.parametrize("change", [move_weights, assign_weights, replace_head, add_hook])
 def test_predict_follows_surgery(change):
-    policy = tiny(Sampled()).policy
-    before, _ = (policy.predict(OBS)[0] for _ in range(2))  # the second call is recorded
+    policy = native_policy()
+    before, _ = (policy.predict(OBS)[0] for _ in range(2))
     change(policy)
-    for obs in (-OBS, OBS, -OBS):
-        np.testing.assert_array_equal(policy.predict(obs)[0], plain_pass(policy, obs)[0])
+    with pytest.warns(supple.SuppleWarning, match="has a hook") if change is add_hook else nullcontext():
+        for obs in (-OBS, OBS, -OBS):
+            np.testing.assert_allclose(policy.predict(obs)[0], plain_pass(policy, obs)[0], atol=1e-6)
     assert not np.allclose(before, policy.predict(OBS)[0])
 
 
 def test_a_copy_has_weights_of_its_own():
-    agent = tiny(Sampled())
+    agent = tiny(Sampled(), compile=True)
     before, _ = (agent.predict(OBS)[0] for _ in range(2))
     frozen = copy.deepcopy(agent.policy)
     agent.learn(40)
@@ -95,22 +103,23 @@ def test_a_copy_has_weights_of_its_own():
 
 
 def test_threads_may_share_a_policy():
-    policy, observations = tiny(Sampled()).policy, np.random.default_rng(0).normal(size=(400, 3))
+    policy, observations = native_policy(), np.random.default_rng(0).normal(size=(400, 3))
     with ThreadPoolExecutor(4) as pool:
         actions = [action for action, _ in pool.map(policy.predict, observations)]
     np.testing.assert_allclose(actions, policy.predict(observations)[0], atol=1e-6)
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")])
-def test_the_first_calls_leave_no_trace_of_their_mode(mode):
-    policy = tiny(Sampled()).policy
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_first_calls_leave_no_trace_of_their_mode(mode, compile):
+    policy = tiny(Sampled(), compile=compile).policy
     expected = plain_pass(policy, OBS)[0]
     with mode():
         for _ in range(3):
-            np.testing.assert_array_equal(policy.predict(OBS)[0], expected)
+            np.testing.assert_allclose(policy.predict(OBS)[0], expected, atol=1e-6)
     action = policy.predict(torch.tensor(-OBS, requires_grad=True))[0]
     assert not action.requires_grad
-    np.testing.assert_array_equal(action, plain_pass(policy, -OBS)[0])
+    np.testing.assert_allclose(action, plain_pass(policy, -OBS)[0], atol=1e-6)
 
 
 class Folding(nn.Linear):
@@ -128,7 +137,8 @@ def test_a_users_module_may_branch_and_is_imported_only_with_trust(tmp_path):
     with pytest.raises(CodeError, match="trust_code"):
         supple.load_policy(tmp_path)
     again = supple.load_policy(tmp_path, actor={"network": Folding})
-    np.testing.assert_array_equal(again.predict(OBS)[0], policy.predict(OBS)[0])
+    with pytest.warns(supple.SuppleWarning, match="`predict` runs in plain PyTorch.*`if`"):
+        np.testing.assert_array_equal(again.predict(OBS)[0], policy.predict(OBS)[0])
 
 
 def test_what_does_not_fit_is_refused(tmp_path):

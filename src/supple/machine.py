@@ -1,6 +1,7 @@
 """The settings that depend on the machine: `device`, `threads` and `compile`."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +16,7 @@ from supple.errors import SettingError, warn
 
 CGROUP = Path("/sys/fs/cgroup")
 GPU_COMPILE_PAYS_AFTER = 5000  # updates: `torch.compile` costs about what this many compiled updates save
+SPELL_SECONDS, CROWDED_SHARE, CROWDED_SPELLS = 0.25, 0.75, 4
 MOST_THREADS = 8  # matrices of these sizes gain nothing from more
 
 
@@ -25,7 +27,7 @@ class Machine:
     compile_from: int | None  # the update at which compiling starts; None is never
 
     def native_threads(self, overlaps: bool) -> int:
-        """Under `overlap` the environments' thread has a core of its own, if there is one, and helps when it is done."""
+        """Under `overlap` the environments have a core of their own, if there is one, which helps once it is free."""
         return min(self.threads + overlaps, cores())
 
     def to_stored(self) -> dict[str, Any]:
@@ -88,8 +90,32 @@ def using_threads(count: int) -> Iterator[None]:
     try:
         yield
     finally:
-        if count != before:
+        if torch.get_num_threads() != before:
             torch.set_num_threads(before)
+
+
+class CrowdWatch:
+    """PyTorch's threads spin while they wait for each other, so on cores that others use too they are 30 times slower
+    than one. This times the work, and goes on with one thread if the caller's keeps losing its core.
+    """
+
+    def __init__(self) -> None:
+        self.passed = self.worked = 0.0
+        self.crowded_spells = 0  # in a row; compiling counts as one or two
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.crowded_spells >= CROWDED_SPELLS:
+            torch.set_num_threads(1)  # until the end of `using_threads`
+            return function(*arguments)
+        started, worked = time.monotonic(), time.thread_time()
+        result = function(*arguments)
+        self.passed, self.worked = self.passed + time.monotonic() - started, self.worked + time.thread_time() - worked
+        if self.passed > SPELL_SECONDS:
+            self.crowded_spells = self.crowded_spells + 1 if self.worked < CROWDED_SHARE * self.passed else 0
+            self.passed = self.worked = 0.0
+            if self.crowded_spells == CROWDED_SPELLS:
+                warn("Other work shares the cores, so PyTorch goes on with one thread. Set `threads` to choose.")
+        return result
 
 
 def _has(device: torch.device) -> bool:

@@ -50,7 +50,7 @@ def test_compiled_and_captured_updates_equal_eager_ones(device, stage, recipe):
     before = weights(eager)
     with stage():
         compiled = tiny(sim.TensorEnv(device), **RECIPES[recipe], **settings, compile=True).learn()
-    assert all(graph.runner for graph in trainer_of(compiled).updater.graphs.values())
+    assert trainer_of(compiled).updater.compiled.runners
     assert trainer_of(compiled).updater.is_compiled
     torch.testing.assert_close(weights(compiled), weights(eager.learn()), atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(

@@ -79,7 +79,7 @@ def test_a_clamped_mean_gets_no_gradient(tmp_path):
     source.actor.fc_mu.bias.data[0] = 50
     agent = imported(source, tmp_path)
     update_with(agent, *source.experience(1))
-    means = agent.learner.stepper("actor").moments()["head.bias"]["exp_avg"][:ACTIONS]
+    means = agent.learner.optimizer("actor").moments()["head.bias"]["exp_avg"][:ACTIONS]
     assert (means != 0).tolist() == [False, True, True]
 
 
@@ -133,8 +133,8 @@ def test_moments_are_folded_with_the_action_map(bias, tmp_path):
         update_both(gathered, source, seed)
     agent = imported(source, tmp_path)
     for role in ("actor", "critic", "temperature"):
-        for name, expected in gathered.learner.stepper(role).moments().items():
-            got = agent.learner.stepper(role).moments()[name]
+        for name, expected in gathered.learner.optimizer(role).moments().items():
+            got = agent.learner.optimizer(role).moments()[name]
             assert got["step"] == 4
             torch.testing.assert_close(got["exp_avg"], expected["exp_avg"], rtol=1e-3, atol=1e-6)
             ours, theirs = got["exp_avg_sq"].sqrt(), expected["exp_avg_sq"].sqrt()
@@ -245,7 +245,7 @@ def test_another_optimiser_starts_afresh(tmp_path):
     source.update(*source.experience(1))
     agent = imported(source, tmp_path, actor={"optimizer": "RMSprop"})
     assert update_with(agent, *source.experience(2))["actor_ok"]
-    assert agent.learner.stepper("actor").moments()["head.bias"]["step"] == 1
+    assert agent.learner.optimizer("actor").moments()["head.bias"]["step"] == 1
 
 
 def test_a_narrower_action_space_is_warned_of(tmp_path):

@@ -55,7 +55,7 @@ def test_a_pendulum_model_acts_alike_wherever_it_is_stored_and_learns_on(tmp_pat
     assert agent.config.random_steps == 0
     agent.learn(110)
     assert agent.metrics["train/n_updates"][-1] == 10
-    assert agent.learner.stepper("critic").step == 60
+    assert agent.learner.optimizer("critic").step == 60
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_settings_and_a_learned_alpha_carry_over(tmp_path):
     assert temperature.is_learned
     assert temperature.target_entropy == -0.5
     assert temperature.log_alpha.item() == pytest.approx(model.log_ent_coef.item(), abs=1e-7)
-    ours = agent.learner.stepper("temperature").moments()["log_alpha"]
+    ours = agent.learner.optimizer("temperature").moments()["log_alpha"]
     assert {key: float(x) for key, x in ours.items()} == {
         key: float(x) for key, x in model.ent_coef_optimizer.state[model.log_ent_coef].items()
     }

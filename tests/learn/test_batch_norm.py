@@ -47,12 +47,12 @@ def test_both_critic_and_target_normalise_steps_and_their_successors_as_one_batc
     (q - backup).square().mean(1).sum().backward()
     gradient = torch.cat([weight.grad.flatten() for critic in critics for weight in critic.parameters()])
 
-    before = learner.tally("critic").sums.clone()
+    before = learner.sums("critic").sums.clone()
     variance = learner.critic.body.norms[1].running[1, 0, 0].clone()
     terms = probe.update()
     torch.testing.assert_close(terms["backup"][0], backup)
     torch.testing.assert_close(terms["q"], q)
-    assert learner.tally("critic").means(before)["train/critic_grad_norm"] == pytest.approx(
+    assert learner.sums("critic").means(before)["train/critic_grad_norm"] == pytest.approx(
         float(gradient.norm()), rel=1e-4
     )
     mean, kept = learner.critic.body.norms[1].running[:, 0, 0]

@@ -1,131 +1,164 @@
-import sys
-import threading
+"""Whole runs on the native path, against eager ones."""
+
+import gc
+import weakref
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
+from torch import nn
 
 import supple
-from supple.data import leaves
-from supple.learn import graphs, native
+from supple import machine
+from supple.recipes import RECIPES
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import Sampled
+from tests.support.graphs import compiled_as_on_a_gpu
 
-DISCRETE = gymnasium.spaces.Discrete(3)
-IMAGES = gymnasium.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+DISCRETE = spaces.Discrete(3)
+MIXED = spaces.Dict(
+    {
+        "state": spaces.Box(-1, 1, (3,)),
+        "gear": spaces.Discrete(3),
+        "cars": spaces.Sequence(spaces.Box(-1, 1, (2,))),
+        "view": spaces.Box(0, 255, (8, 8, 3), np.uint8),
+    }
+)
+# With a large ε, Adam does not magnify the rounding of gradients near zero.
+STEADY = {"eps": 1e-3, "lr": 3e-3, "schedule": "linear"}
+MEMORY = {"size": 5, "length": 2, "burn_in": 1}
 
 
-def lets_another_thread_run(call):
-    gate, ran = threading.Event(), []
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1000)  # Python's lock now changes hands only where it is let go
+class Block(nn.Sequential):
+    def __init__(self, in_features):
+        super().__init__(nn.Linear(in_features, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Dropout(0.2), nn.LayerNorm(8))
+
+
+def small_actions(learner, batch, terms):
+    return 0.1 * terms["policy_action"].square().mean()
+
+
+CASES = {
+    **{name: (name, {}, {}) for name in RECIPES},
+    "recurrent_sac": ("recurrent_sac", {}, {"recurrent": MEMORY}),
+    "lstm": ("recurrent_sac", {}, {"recurrent": MEMORY | {"cell": "lstm", "layers": 2}}),
+    "discrete": ("sprint", {"action_space": DISCRETE}, {"critic.head": "categorical", "critic.discount_heads": 2}),
+    "noises": ("td3", {}, {"exploration": {"hold": 3, "noise": [{"kind": "ou"}, {"kind": "none"}]}, "history": 2}),
+    "groups": ("sprint", {"observation_space": MIXED}, {"images": {"channels": [2], "features": 3}, "max_length": 4}),
+    "own code": ("sac", {}, {"critic.network": Block, "actor.extra_loss": small_actions, "critic.loss": nn.L1Loss}),
+}
+
+
+def run(case, **settings):
+    recipe, env_kwargs, own = CASES[case]
+    shared = {"env_kwargs": env_kwargs, "num_envs": 2, "steps": 44, "actor": STEADY, "critic": STEADY}
+    return tiny(Sampled, recipe, **shared | {"precision": "float32", "max_length": 32} | own | settings).learn()
+
+
+@pytest.mark.filterwarnings("ignore:A list in")
+@pytest.mark.parametrize("case", CASES)
+def test_a_native_run_agrees_with_the_eager_one(case):
+    native, eager, fresh = run(case, compile=True), run(case), run(case, updates_per_step=0)
+    torch.testing.assert_close(weights(native), weights(eager), rtol=1e-4, atol=2e-5)
+    trainer = trainer_of(native)
+    torch.testing.assert_close(trainer.replay.buffer.fields, trainer_of(eager).replay.buffer.fields, rtol=0, atol=1e-4)
+    assert native.metrics["train/critic_loss"] == pytest.approx(eager.metrics["train/critic_loss"], rel=1e-4)
+    assert (weights(native)["critic.head.weight"] - weights(fresh)["critic.head.weight"]).abs().max() > 1e-3
+    parts = trainer.updater.compiled, trainer.explorer._explore, trainer._store, trainer.replay._compiled
+    assert all(part.programs for part in parts)
+    assert any(part.uses_pytorch for part in parts) == (case in ("groups", "own code"))  # convolutions, BatchNorm
+
+
+@pytest.mark.parametrize("case", ["sprint", "frugal", "redq", "discrete"])
+def test_a_gpus_graph_agrees_with_the_eager_update(case):
+    with compiled_as_on_a_gpu("eager"):
+        traced = run(case, compile=True)
+    assert trainer_of(traced).updater.compiled.runners
+    torch.testing.assert_close(weights(traced), weights(run(case)), rtol=1e-4, atol=2e-5)
+
+
+def test_a_gpus_failed_compile_warns_and_loses_no_update():
+    def fail(graph, examples):
+        raise RuntimeError("out of memory")
+
+    with compiled_as_on_a_gpu(fail), pytest.warns(supple.SuppleWarning, match="(?s)plain PyTorch.*out of memory"):
+        agent = run("sac", compile=True)
+    torch.testing.assert_close(weights(agent), weights(run("sac")), rtol=1e-4, atol=2e-5)
+
+
+def test_the_default_is_native_from_the_first_update_and_the_same_on_any_threads(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "cores", lambda: 4)
+
+    def agent(threads):
+        return supple.Agent("Pendulum-v1", num_envs=4, learning_starts=100, threads=threads)
+
+    whole, halves = agent(3).learn(300), agent(1).learn(104)
+    assert len(trainer_of(halves).updater.compiled.programs) == halves.metrics["train/n_updates"][-1] == 1
+    halves.save(tmp_path)
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    assert same_weights(whole, supple.Agent.load(tmp_path).learn(196))
+
+
+def test_without_a_compiler_a_run_is_the_eager_one_after_one_message(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.warns(supple.SuppleWarning, match="no such program") as caught:
+        agent = run("sprint", compile="auto")
+    agent.predict(np.zeros(3))
+    assert len(caught) == 1
+    assert same_weights(agent, run("sprint"))  # which has compile=False, and gives no message
+
+
+def test_compiled_parts_do_not_keep_a_dropped_agents_replay():
+    agent = run("sprint", compile=True)
+    replay = weakref.ref(trainer_of(agent).replay.buffer.action.untyped_storage())
+    gc.disable()
     try:
-        threading.Thread(target=lambda: gate.wait() and ran.append(True)).start()
-        gate.set()
-        return any(call() and ran for _ in range(2000))
+        del agent
+        assert replay() is None
     finally:
-        sys.setswitchinterval(interval)
+        gc.enable()
 
 
-def test_sprint_compiles_each_kind_of_update_once_agrees_with_eager_and_is_cached(tmp_path, monkeypatch):
-    """The one real compile."""
-    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path / "cache"))
-    traces, trace = [], graphs.Graph.trace
-    monkeypatch.setattr(graphs.Graph, "trace", lambda *arguments: traces.append(1) or trace(*arguments))
-    # Adam multiplies the rounding of a gradient near zero by lr / eps, which is 150,000 at the default eps.
-    shared = {"steps": 400, "critic.schedule": "linear", "critic.eps": 1e-6, "actor.eps": 1e-6, "threads": 1}
-
-    def run(steps, **settings):
-        return supple.Agent("Pendulum-v1", num_envs=4, learning_starts=100, **shared, **settings).learn(steps)
-
-    compiled, eager = run(132, compile=True), run(132, compile=False)
-    assert compiled.metrics["train/n_updates"] == [8]
-    torch.testing.assert_close(weights(compiled), weights(eager), rtol=0, atol=1e-5)
-    assert compiled.metrics["train/critic_loss"] == pytest.approx(eager.metrics["train/critic_loss"], abs=1e-5)
-
-    compiled.save(tmp_path / "half")
-    compiled.learn(200)
-    monkeypatch.setattr("supple.machine.Machine.has_spare_core", lambda self: False)
-    assert same_weights(compiled, supple.Agent.load(tmp_path / "half").learn(200))  # without the second thread
-    run(132, compile=True, seed=2, gamma=0.9, actor={"lr": 1e-4})
-    assert len(traces) == len(list((tmp_path / "cache").glob("*.pt2"))) == 2  # with and without the actor
-
-    trainer = trainer_of(compiled)
-    inputs = (trainer.replay.sample(1)[0], trainer.updater.draw_noise(128), trainer.updater.rates(0))
-    runner, tensors = trainer.updater.graph(True, True).runner, [tensor.contiguous() for tensor in leaves(inputs)]
-    assert lets_another_thread_run(lambda: runner(tensors)())
+@pytest.mark.parametrize(("share", "threads"), [(0.5, 1), (1.0, 2)])
+def test_pytorchs_threads_stand_aside_on_crowded_cores(share, threads, monkeypatch, recwarn):
+    clock, watch = [0.0], machine.CrowdWatch()
+    monkeypatch.setattr(machine.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(machine.time, "thread_time", lambda: share * clock[0])
+    with machine.using_threads(2):
+        for _ in range(6):
+            watch.run(lambda: clock.insert(0, clock[0] + 1))
+        assert (torch.get_num_threads(), len(recwarn)) == (threads, 2 - threads)
 
 
-@pytest.mark.slow
-def test_a_damaged_package_is_compiled_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path))
-    layer, x = torch.nn.Linear(2, 3), torch.ones(4, 2)
-    graphs.Graph(layer, lambda layer, x: [layer(x)], "linear")(x)
-    (package,) = tmp_path.glob("*.pt2")
-    package.write_bytes(package.read_bytes()[:-1000])
-    torch.testing.assert_close(graphs.Graph(layer, lambda layer, x: [layer(x)], "linear")(x), [layer(x)])
+@pytest.mark.parametrize(("quota", "most"), [("150000 100000", 1), ("20000 100000", 1), ("max 100000", 64)])
+def test_a_containers_quota_limits_the_cores(quota, most, monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert machine.cores() == most
 
 
-@pytest.mark.slow
-def test_an_operation_with_no_c_entry_runs_through_pytorchs_loader(tmp_path, monkeypatch):
-    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path))
-    monkeypatch.delattr(native, "_Library")
-    double = torch.library.custom_op("tests::double", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor")
-    double.register_fake(torch.empty_like)
-    (result,) = graphs.Graph(torch.nn.Identity(), lambda _, x: [double(x) + 1], "double")(torch.ones(3))
-    assert result.tolist() == [3, 3, 3]
+@pytest.mark.parametrize(("seconds_a_step", "hints"), [(1e-5, 1), (1e-2, 0)])
+def test_one_cheap_environment_gets_one_hint_about_copies(seconds_a_step, hints, monkeypatch, capsys):
+    clock = [0.0]
 
+    class Timed(gymnasium.Wrapper):
+        def step(self, action):
+            clock[0] += seconds_a_step
+            return super().step(action)
 
-@pytest.mark.parametrize(
-    ("recipe", "env", "settings"),
-    [
-        *((recipe, {}, {}) for recipe in ("sac", "fast_sac", "td3", "ddpg", "tqc", "redq", "droq", "frugal")),
-        ("sac", {"action_space": DISCRETE}, {}),
-        ("sprint", {"action_space": DISCRETE}, {"critic": {"head": "categorical", "discount_heads": 2}}),
-        ("sprint", {"observation_space": IMAGES}, {"history": 2, "images": {"channels": [4]}}),
-    ],
-)
-def test_each_recipe_is_one_graph_that_does_what_the_eager_update_does(recipe, env, settings):
-    traced, eager = (trainer_of(tiny(Sampled(**env), recipe, **settings).learn(20)) for _ in range(2))
-    inputs = (traced.replay.sample(1)[0], traced.updater.draw_noise(16), traced.updater.rates(20))
-    graph = traced.updater.graph(True, True)
-    torch.compiler.reset()
-    torch.compile(graph.trace(*inputs), fullgraph=True, backend="eager")(*graph.state, *leaves(inputs))
-    before = {name: tensor.clone() for name, tensor in eager.learner.state_dict().items()}
-    eager.updater(inputs[0], 20)
-    torch.testing.assert_close(traced.learner.state_dict(), eager.learner.state_dict(), rtol=0, atol=1e-6)
-    assert not same_weights(before, eager.learner.state_dict())
+    class Overhead(supple.Callback):
+        def on_step(self, run, event):
+            clock[0] += 1e-4
 
-
-@pytest.mark.parametrize(
-    ("settings", "compile_from"),
-    [
-        ({"steps": 20_000}, 0),
-        ({"steps": 2000}, 5000),
-        ({}, 5000),
-        ({"compile": True}, 0),
-        ({"compile": False, "steps": 20_000}, None),
-        ({"steps": 20_000, "actor": {"optimizer": "SGD"}}, None),
-    ],
-)
-def test_auto_compiles_at_once_where_it_pays_and_else_from_a_fixed_update(settings, compile_from):
-    assert trainer_of(tiny(Sampled(), **{"compile": "auto"} | settings)).machine.compile_from == compile_from
-
-
-def test_without_a_compiler_auto_runs_eagerly_and_true_warns(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert trainer_of(tiny(Sampled(), compile="auto", steps=10**6).learn(30)).machine.compile_from is None
-    with pytest.warns(supple.SuppleWarning, match="no C\\+\\+ compiler"):
-        tiny(Sampled(), compile=True)
-
-
-def test_a_failed_compile_warns_and_loses_no_update(monkeypatch, tmp_path):
-    def fail(*_):
-        raise RuntimeError("out of disk")
-
-    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(graphs, "_compile", fail)
-    with pytest.warns(supple.SuppleWarning, match="runs eagerly.*out of disk"):
-        agent = tiny(Sampled(), compile=True).learn(30)
-    assert same_weights(agent, tiny(Sampled()).learn(30))
+    for name in ("train.hint.perf_counter", "train.schedule.perf_counter", "envs.copies.perf_counter"):
+        monkeypatch.setattr(f"supple.{name}", lambda: clock[0])
+    for name in ("hint.SETTLED_UPDATES", "progress.LINE_SECONDS"):
+        monkeypatch.setattr(f"supple.train.{name}", 0)
+    monkeypatch.setattr("supple.train.hint.LEAST_SECONDS", 1e-3)
+    tiny(Timed(Sampled()), "sprint", callbacks=[Overhead()], progress=True, stop_at_return=1e9).learn(30)
+    shown = capsys.readouterr().err
+    assert shown.count("num_envs=16 would take about 7 times") == shown.count("Hint") == hints
+    assert shown.count(" left") == shown.count("at most") > 0

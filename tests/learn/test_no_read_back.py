@@ -80,6 +80,7 @@ def learn_on_meta(env, **settings):
 def test_the_loop_reads_nothing_back(name, compile):
     trainer = learn_on_meta(sim.TensorEnv("meta"), compile=compile, **SETTINGS[name])
     assert (trainer.clock.now, trainer.updater.count, trainer.updater.is_compiled) == (18, 5, compile)
+    assert (trainer.explorer.forward is not trainer.learner.actor) == compile
 
 
 @pytest.mark.usefixtures("meta")

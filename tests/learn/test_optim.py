@@ -6,7 +6,7 @@ import torch
 import supple
 from supple.config import Network
 from supple.learn import target_rules
-from supple.learn.optim import AdamStepper, make_stepper
+from supple.learn.optim import Adam, make_optimizer
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import Constant, Sampled
 
@@ -30,14 +30,14 @@ def problem():
 def test_steps_equal_pytorchs_optimisers(settings, reference, scale_loss):
     ours, x = problem()
     theirs = copy.deepcopy(ours)
-    stepper = make_stepper(
+    own = make_optimizer(
         dict(ours.named_parameters()), Network(optimizer=reference.__name__, **settings), {}, scale_loss
     )
-    assert isinstance(stepper, AdamStepper) == reference.__name__.startswith("Adam")
+    assert isinstance(own, Adam) == reference.__name__.startswith("Adam")
     keywords = {name: settings[name] for name in ("betas", "eps", "weight_decay") if name in settings}
     optimizer = reference(theirs.parameters(), 0.01, **keywords, **settings.get("optimizer_kwargs", {}))
     for _ in range(5):
-        _, norm = stepper(ours(x).square().mean(), dict(ours.named_parameters()), torch.tensor(0.01))
+        _, norm = own(ours(x).square().mean(), dict(ours.named_parameters()), torch.tensor(0.01))
         optimizer.zero_grad()
         theirs(x).square().mean().backward()
         torch.testing.assert_close(
@@ -49,10 +49,10 @@ def test_steps_equal_pytorchs_optimisers(settings, reference, scale_loss):
 
 def test_the_moments_of_a_dead_unit_reach_zero_and_are_never_subnormal():
     named = {"weight": torch.ones(2, requires_grad=True)}
-    stepper = make_stepper(named, Network(betas=(0.6, 0.7)), {}, False)
+    optimizer = make_optimizer(named, Network(betas=(0.6, 0.7)), {}, False)
     for step in range(300):
-        stepper(named["weight"] @ torch.tensor([1.0, float(step == 0)]), named, torch.tensor(0.01))
-        moments = torch.stack([stepper.exp_avg, stepper.exp_avg_sq])
+        optimizer(named["weight"] @ torch.tensor([1.0, float(step == 0)]), named, torch.tensor(0.01))
+        moments = torch.stack([optimizer.exp_avg, optimizer.exp_avg_sq])
         assert (moments[moments != 0] >= torch.finfo().tiny).all()
     torch.testing.assert_close(moments, torch.tensor([[1.0, 0.0], [1.0, 0.0]]), rtol=1e-6, atol=0)
 
@@ -61,35 +61,35 @@ def test_the_moments_of_a_dead_unit_reach_zero_and_are_never_subnormal():
 def test_a_finite_loss_with_a_bad_gradient_is_skipped_and_halves_the_loss_scale(optimizer):
     net, _ = problem()
     before = copy.deepcopy(net.state_dict())
-    stepper = make_stepper(dict(net.named_parameters()), Network(optimizer=optimizer, weight_decay=0.5), {}, True)
-    ok, _ = stepper((net.bias - net.bias.detach()).sqrt().sum(), dict(net.named_parameters()), torch.tensor(0.1))
+    optimizer = make_optimizer(dict(net.named_parameters()), Network(optimizer=optimizer, weight_decay=0.5), {}, True)
+    ok, _ = optimizer((net.bias - net.bias.detach()).sqrt().sum(), dict(net.named_parameters()), torch.tensor(0.1))
     assert not ok
-    assert (int(stepper.skipped), float(stepper.loss_scale)) == (1, 2.0**15)
+    assert (int(optimizer.skipped), float(optimizer.loss_scale)) == (1, 2.0**15)
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
 
 
 def test_the_loss_scale_grows_after_2000_good_steps_and_is_saved(tmp_path):
     agent = tiny(Sampled(), precision="fp16")
-    stepper = agent.learner.stepper("critic")
-    stepper.loss_scale.fill_(4)
-    stepper.good_in_a_row.fill_(1999)
+    optimizer = agent.learner.optimizer("critic")
+    optimizer.loss_scale.fill_(4)
+    optimizer.good_in_a_row.fill_(1999)
     agent.learn(24).save(tmp_path)
-    assert supple.Agent.load(tmp_path).learner.stepper("critic").loss_scale == 8
+    assert supple.Agent.load(tmp_path).learner.optimizer("critic").loss_scale == 8
 
 
 @pytest.mark.parametrize("recipe", ["sprint", "frugal", "fast_sac", "td3"])
 def test_a_skipped_update_freezes_weights_moments_targets_and_is_counted(recipe):
     agent = tiny(Sampled(), recipe).learn(36)  # 8 updates, so the actor is due next
-    trainer, stepper = trainer_of(agent), agent.learner.stepper("critic")
+    trainer, optimizer = trainer_of(agent), agent.learner.optimizer("critic")
     batch = trainer.replay.sample(1)[0]
     batch.obs["obs"][3] = torch.nan
-    before, moments = weights(agent), copy.deepcopy(stepper.moments())
+    before, moments = weights(agent), copy.deepcopy(optimizer.moments())
     trainer.updater(batch, 36)
     changed = {name for name, tensor in weights(agent).items() if not torch.equal(tensor, before[name])}
     assert {name.rpartition(".")[2] for name in changed} == {"skipped", "skipped_in_a_row"}
-    torch.testing.assert_close(stepper.moments(), moments, rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.moments(), moments, rtol=0, atol=0)
     assert agent.learn(4).metrics["train/skipped_updates"][-1] == 2
-    assert stepper.skipped_in_a_row == 0
+    assert optimizer.skipped_in_a_row == 0
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -98,7 +98,7 @@ def test_under_autocast_the_networks_are_cast_and_gamma_does_not_round(precision
     trainer, head = trainer_of(agent), agent.learner.target_critic.head
     head.weight.zero_()
     head.bias.fill_(1)
-    terms = trainer.updater(trainer.replay.sample(1)[0], 0)
+    terms = trainer.updater(trainer.replay.sample(1)[0], 0, with_terms=True)
     torch.testing.assert_close(terms["backup"].max(), torch.tensor(0.99), rtol=0, atol=1e-7)
     assert not same_weights(
         *(tiny(Sampled(), precision=name).learn(60).learner.critic.state_dict() for name in (precision, "float32"))

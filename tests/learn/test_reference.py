@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from supple.learn.graphs import Graph
 
 import supple
 from supple.data import Batch
@@ -13,7 +12,6 @@ from supple.importers.layouts import Layout
 from supple.learn.update import Noise
 from tests.support.agents import trainer_of
 from tests.support.foreign import first_gradients, largest_difference, target_value, update_with
-from tests.support.graphs import build_with
 
 REFERENCE = Path(__file__).resolve().parents[3] / "shared" / "reference"
 TOLERANCE, ALPHA_TOLERANCE = 2e-5, 1e-7
@@ -57,14 +55,9 @@ def test_actions_and_values(library, tmp_path):
     )
 
 
-@pytest.mark.parametrize("path", ["eager", "traced", pytest.param("compiled", marks=pytest.mark.slow)])
-def test_four_updates(path, monkeypatch):
-    agent, numbers = reference("unilab", compile=path == "compiled", batch_size=32)
-    updater = trainer_of(agent).updater
-    if path == "traced":
-        monkeypatch.setattr(Graph, "_ahead_of_time", build_with("eager"))
-        updater.compile_from = 0
-
+@pytest.mark.parametrize("path", ["eager", "native"])
+def test_four_updates(path):
+    agent, numbers = reference("unilab", compile=path == "native", batch_size=32)
     results, expected = [], [under(numbers, f"update{index}/") for index in range(4)]
     for given in expected:
         discount = agent.config.gamma * ~given["terminated"][:, None]
@@ -77,7 +70,7 @@ def test_four_updates(path, monkeypatch):
             gradients = {role: first_gradients(agent, role) for role in ("critic", "actor")}
 
     assert ["actor_loss" in terms for terms in results] == [True, False, False, False]
-    assert len(updater.graphs) == (0 if path == "eager" else 2)
+    assert len(trainer_of(agent).updater.compiled.programs) == (0 if path == "eager" else 2)
     of_critic, of_actor = under(expected[0], "critic_grad/"), under(expected[0], "actor_grad/")
     of_critic = Layout.of_critics(of_critic, "qnets.{}.net").convert(of_critic)
     of_actor = Layout.of_actor(of_actor, "net", ["fc_mu", "fc_logstd"]).convert(of_actor)

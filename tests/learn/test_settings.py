@@ -23,7 +23,7 @@ class Probe:
         self.batch = trainer_of(self.agent).replay.sample(1)[0]
 
     def update(self):
-        return self.updater(self.batch, 20)
+        return self.updater(self.batch, 20, with_terms=True)
 
     def moves(self, updates, *names):
         """For each named network, the updates in which it changed."""

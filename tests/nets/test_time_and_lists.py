@@ -122,5 +122,5 @@ def test_images_stay_uint8_once_each_and_only_the_critic_trains_their_encoder(sh
     assert buffer.obs["obs"].dtype == torch.uint8
     assert buffer.bytes_per_step == np.prod(shape) + 14
     assert learner.actor.encoder.pixels["0"] is learner.critic.encoder.pixels["0"]
-    assert any("pixels" in name for name in learner.stepper("critic").shapes)
-    assert not any("pixels" in name for name in learner.stepper("actor").shapes)
+    assert any("pixels" in name for name in learner.optimizer("critic").shapes)
+    assert not any("pixels" in name for name in learner.optimizer("actor").shapes)

@@ -51,7 +51,8 @@ class World:
     def sample(self, **settings):
         config, buffer = Config(**{"gamma": GAMMA, "batch_size": 64, **settings}), self.buffer
         with mock.patch("supple.replay.ReplayBuffer", return_value=buffer):
-            return Replay(Groups.stored(UNIT, config), ActionMap(UNIT), buffer.envs, config, buffer.device).sample(2)[1]
+            places = buffer.device, Accelerator(buffer.device, enabled=False)
+            return Replay(Groups.stored(UNIT, config), ActionMap(UNIT), buffer.envs, config, *places).sample(2)[1]
 
     def n_step(self, obs, n):
         total, discount = 0.0, 1.0

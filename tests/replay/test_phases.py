@@ -1,11 +1,11 @@
-"""Sampling in two phases: `draw` holds all the randomness, and `gather` takes any batch's slice of it."""
+"""Sampling in two phases: `draw` holds all the randomness, and any batch's slice of it can be gathered."""
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-from supple.data import leaves, map_tensors
+from supple.data import leaves
 from supple.replay.indices import Uniform
 from tests.support.agents import tiny, trainer_of
 from tests.support.envs import UNIT, Sampled
@@ -20,23 +20,16 @@ SEEING = spaces.Dict({"state": UNIT, "view": spaces.Box(0, 255, (8, 8, 3), np.ui
         {"recurrent": {"memory": True, "size": 3, "length": 2, "burn_in": 1}},
     ],
 )
-def test_batches_gathered_one_by_one_are_those_sampled_together(settings):
-    env = Sampled(SEEING, UNIT)
-    agent = tiny(env, images={"channels": [2], "features": 3}, updates_per_step=0, **settings).learn(30)
-    observations = [env.observe() for _ in range(3)]
-    agent.add_demonstrations(
-        [{"observations": observations, "actions": [[1], [0]], "rewards": [1, 2], "terminations": [False, True]}]
-    )
-    replay = trainer_of(agent).replay
-    before = replay.random.state_dict()
-    together = replay.sample(3)
-    replay.random.load_state_dict(before)
-    draws = replay.draw(3)
-    drawn = replay.random.generator.get_state()
-    for index, expected in enumerate(together):
-        batch = replay.gather(map_tensors(lambda numbers, index=index: numbers.chunk(3, -1)[index], draws))
-        assert all(torch.equal(*pair) for pair in zip(leaves(batch), leaves(expected), strict=True))
-    assert torch.equal(replay.random.generator.get_state(), drawn)
+def test_batches_gathered_one_by_one_in_c_are_those_gathered_together(settings):
+    settings |= {"images": {"channels": [2], "features": 3}, "updates_per_step": 0}
+    agents = [tiny(Sampled(SEEING, UNIT), compile=compile, **settings).learn(20) for compile in (True, False)]
+    for length in (2, 9):  # the second makes the demonstrations' buffer grow
+        observations = [Sampled(SEEING, UNIT).reset(seed=seed)[0] for seed in range(length + 1)]
+        steps = {"actions": [[1]] * length, "rewards": range(length), "terminations": [False] * length}
+        for agent in agents:
+            agent.add_demonstrations([{"observations": observations, **steps}])
+        compiled, eager = (leaves(tuple(trainer_of(agent).replay.sample(3))) for agent in agents)
+        torch.testing.assert_close(compiled, eager)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -43,7 +43,7 @@ def test_a_stored_agent_acts_values_and_remembers_the_same(folder, name):
     np.testing.assert_allclose(values(agent, name, known["actions"]), known["values"], rtol=1e-4, atol=1e-5)
     buffer = trainer_of(agent).replay.buffer
     assert buffer.reward[buffer.is_transition].sum().item() == pytest.approx(known["rewards in replay"])
-    assert int(agent.learner.stepper("critic").step) == agent.metrics["train/n_updates"][-1] > 0
+    assert int(agent.learner.optimizer("critic").step) == agent.metrics["train/n_updates"][-1] > 0
 
 
 def test_a_stored_run_goes_on_to_its_total(folder):

@@ -176,9 +176,9 @@ def update_with(agent, batch, noise):
 
 def first_gradients(agent, role):
     """After Adam's first step, its first moment is (1 − β₁) times the gradient."""
-    stepper = agent.learner.stepper(role)
-    assert stepper.step == 1
-    return {name: entry["exp_avg"] / (1 - stepper.settings.betas[0]) for name, entry in stepper.moments().items()}
+    optimizer = agent.learner.optimizer(role)
+    assert optimizer.step == 1
+    return {name: entry["exp_avg"] / (1 - optimizer.settings.betas[0]) for name, entry in optimizer.moments().items()}
 
 
 @torch.no_grad()

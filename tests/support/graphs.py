@@ -6,28 +6,22 @@ from unittest.mock import patch
 
 import torch
 
-from supple.learn import graphs
+from supple.accel import Accelerator, gpu
 
 
 @contextmanager
 def without_capture():
     """On a GPU, graphs are compiled but not captured."""
-    with patch.object(graphs, "_captured", lambda compiled, state, _: lambda tensors: compiled(*state, *tensors)):
+    with patch.object(gpu, "_captured", lambda compiled, state, _: lambda tensors: compiled(*state, *tensors)):
         yield
 
 
-def build_with(backend):
-    """In place of `Graph._ahead_of_time`."""
-
-    def build(graph, inputs, _):
-        compiled = torch.compile(graph.trace(*inputs), backend=backend, fullgraph=True, dynamic=False)
-        return lambda tensors: partial(compiled, *graph.state, *tensors)
-
-    return build
-
-
 @contextmanager
-def compiled_as_on_a_gpu():
-    """On the CPU, graphs go through `torch.compile` as a GPU's do, up to the generation of code."""
-    with patch.object(graphs.Graph, "_ahead_of_time", build_with("aot_eager")):
+def compiled_as_on_a_gpu(backend="aot_eager"):
+    """On the CPU, the update goes through `torch.compile` as a GPU's does, up to the generation of code."""
+    torch.compiler.reset()
+    with (
+        patch.object(Accelerator, "compile_anywhere", lambda *arguments: gpu.Graphs(*arguments[:4])),
+        patch.object(torch, "compile", partial(torch.compile, backend=backend)),
+    ):
         yield

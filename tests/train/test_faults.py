@@ -193,6 +193,6 @@ def test_a_run_that_ends_on_such_updates_says_that_it_was_not_saved(tmp_path):
 
 def test_the_skips_by_which_fp16_finds_its_loss_scale_do_not_put_off_a_checkpoint(tmp_path):
     agent = tiny(Sampled, run_dir=tmp_path, precision="fp16", updates_per_step=1)
-    agent.learner.stepper("critic").loss_scale.fill_(2.0**40)
+    agent.learner.optimizer("critic").loss_scale.fill_(2.0**40)
     assert agent.learn(23).metrics["train/skipped_updates"][-1] >= 3
     assert saved_step(tmp_path) == 23

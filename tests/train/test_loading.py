@@ -71,7 +71,7 @@ def test_overrides_apply_from_the_checkpoint_on(tmp_path):
     assert (agent.metrics["train/n_updates"], agent.metrics["train/learning_rate"]) == ([10, 20], [3e-4, 0.01])
 
 
-def test_what_is_stored_does_not_depend_on_the_stepper(tmp_path):
+def test_what_is_stored_does_not_depend_on_the_optimizer(tmp_path):
     """Any keyword sends Adam through `torch.optim`, which then goes on from the built-in Adam's moments."""
     torch_adam = {role: {"optimizer_kwargs": {"amsgrad": False}} for role in ("actor", "critic")}
     agent = tiny(PENDULUM).learn(40)
@@ -105,7 +105,7 @@ def test_without_optimisers_their_moments_start_afresh(tmp_path):
     first.save(tmp_path, optimizers=False)
     agent = supple.Agent.load(tmp_path)
     assert same_weights(agent, first)
-    assert int(agent.learn(10).learner.stepper("critic").step) == 5
+    assert int(agent.learn(10).learner.optimizer("critic").step) == 5
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_init_from_takes_the_weights_and_nothing_else(tmp_path, source):
     agent, obs = tiny(Sampled(), "sprint", init_from=tmp_path / source, seed=5), np.ones(3)
     np.testing.assert_array_equal(agent.predict(obs)[0], trained.predict(obs)[0])
     assert np.array_equal(agent.value(obs, [0, 0]), trained.value(obs, [0, 0])) == (source == "checkpoint")
-    assert (agent.step_count, agent.config.random_steps, agent.learner.stepper("actor").step) == (0, 0, 0)
+    assert (agent.step_count, agent.config.random_steps, agent.learner.optimizer("actor").step) == (0, 0, 0)
     with pytest.raises(supple.SuppleError, match="do not fit"):
         tiny(Sampled(), "sprint", init_from=tmp_path / source, actor={"hidden": [3]})
 
@@ -158,4 +158,4 @@ def test_a_checkpoint_restores_the_targets_with_or_without_optimisers(tmp_path, 
     agent.save(tmp_path, optimizers=optimizers)
     loaded = supple.Agent.load(tmp_path)
     assert same_weights(agent, loaded)
-    assert loaded.learner.stepper("critic").exp_avg.any() == optimizers
+    assert loaded.learner.optimizer("critic").exp_avg.any() == optimizers

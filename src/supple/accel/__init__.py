@@ -32,10 +32,16 @@ class Accelerator:
     def __init__(self, device: torch.device, *, enabled: bool, threads: int = 1) -> None:
         self.device, self.enabled, self.threads = device, enabled, threads
         self.team: Team | None = None
-        self.has_warned = False
+        self.told: list[str] = []  # the one message
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _accelerator, (self.device, self.enabled)  # a copy has no threads
+
+    def for_any_thread(self) -> "Accelerator":
+        """One that shares only the message. A team of threads serves one caller at a time."""
+        other = Accelerator(self.device, enabled=self.enabled)
+        other.told = self.told
+        return other
 
     def compile(
         self,
@@ -67,8 +73,8 @@ class Accelerator:
             self.team.wait()
 
     def fall_back(self, what: str, because: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
+        if not self.told:
+            self.told.append(because)
             warn(
                 f"{what} runs in plain PyTorch, typically 3 to 10 times slower, because {because} "
                 "compile=False skips the attempt, and this message."
@@ -99,6 +105,10 @@ class Compiled:
         self.retraces = 0
         self.because: str | None = None  # why it has just been switched off
 
+    @property
+    def uses_pytorch(self) -> bool:
+        return not self.is_on or not all(program.is_all_c for program in self.programs.values())
+
     def __call__(self, *arguments: Any) -> Any:
         tensors: list[Tensor] = []
         program = self._program(arguments, tensors) if self.is_on else None
@@ -111,6 +121,7 @@ class Compiled:
         tensors: list[Tensor] = []
         program, team = self._program(arguments, tensors) if self.is_on else None, self.accelerator.team
         if program is None or team is None or not program.is_all_c:
+            self.accelerator.wait()
             return self(*arguments)
         return program.returned(iter(program.start(tensors, team)))
 

@@ -55,7 +55,9 @@ class Toolchain:
         count = -(-len(new) // KERNELS_IN_A_LIBRARY)
         groups = [new[first::count] for first in range(count)]
         missing = [name for name in ("matmul", "team") if name not in self.libraries]
-        jobs = [((SOURCES / f"{name}.c").read_text(), RUNTIME_FLAGS) for name in missing]
+        jobs: list[tuple[str, tuple[str, ...]]] = [
+            ((SOURCES / f"{name}.c").read_text(), RUNTIME_FLAGS) for name in missing
+        ]
         jobs += [(kernel_source(group), KERNEL_FLAGS) for group in groups]
         with ThreadPoolExecutor(cores()) as pool:
             libraries = list(pool.map(lambda job: self._load(*job), jobs))

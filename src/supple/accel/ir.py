@@ -189,7 +189,7 @@ class Matmul:
 
 @dataclass(eq=False)
 class TorchCall:
-    """An operation that stays with PyTorch. In `arguments` and `results`, views that keep their axes stand for tensors."""
+    """An operation that stays with PyTorch. In `arguments` and `results`, views with all their axes are tensors."""
 
     operation: Any
     arguments: tuple[Any, dict[str, Any]]

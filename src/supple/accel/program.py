@@ -67,7 +67,8 @@ class Program:
         self.tables: list[np.ndarray] = []
         self.stages: list[int | Callable[[], None]] = []
         for is_torch, group in groupby(self.steps, lambda step: isinstance(step, TorchCall)):
-            self.stages += map(self._torch_call, group) if is_torch else [self._table(list(group))]  # type: ignore[arg-type]
+            steps: list[Any] = list(group)
+            self.stages += map(self._torch_call, steps) if is_torch else [self._table(steps)]
         self.is_all_c = len(self.stages) == 1 and isinstance(self.stages[0], int)
         self.is_shared = any(self._function(step).rows > 1 for step in self.steps if not isinstance(step, TorchCall))
         self.lock = threading.Lock()  # there is one scratch

@@ -70,11 +70,8 @@ class _NoReadBack(TorchFunctionMode):
             raise UntraceableError(f"it reads a tensor's value with `{name}`")
         if function is not torch.lstm:
             return function(*args, **(kwargs or {}))
-        before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # or it is one opaque operation
-        try:
+        with torch.backends.mkldnn.flags(False, None, None, None):  # or it is one opaque operation
             return function(*args, **(kwargs or {}))
-        finally:
-            torch.backends.mkldnn.enabled = before
 
 
 class _Tracer(TorchDispatchMode):

@@ -115,9 +115,9 @@ class Config(Section):
     device: Annotated[str, Fact.PICKS_THE_MACHINE, Fact.MAY_DIFFER_BY_RANK] = "auto"
     """The learner's device: `auto`, `cpu`, `cuda`, `cuda:1` and so on."""
     threads: Annotated[Few | Literal["auto"], Fact.PICKS_THE_MACHINE, Fact.MAY_DIFFER_BY_RANK] = "auto"
-    """CPU threads for the update. Set 1 when other work shares the cores: threads that wait for each other crawl."""
+    """CPU threads for the update. With `auto`, they stand aside when other work wants the cores."""
     compile: Annotated[bool | Literal["auto"], Fact.PICKS_THE_MACHINE] = "auto"
-    """Compile the update. `auto` does so once a run is long enough to gain by it."""
+    """Run the training step and `predict` as native code. On a GPU, `auto` waits until a run is long enough to gain."""
     precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
     """Autocast of the networks in the update. `auto` is bf16 on CUDA and XPU, and float32 elsewhere."""
     workers: Annotated[int, Field(ge=0, le=4096), BeforeValidator(as_number)] = 0

@@ -20,6 +20,7 @@ class Adapter:
     def __init__(self, env: Any, spaces: Spaces) -> None:
         self.env, self.spaces = env, spaces
         self.owned = False
+        self.seconds = 0.0  # in the environments' own `step`, where they are stepped one by one
         self.device: torch.device | None = None  # of the environment's tensors; None where it gives arrays
 
     def bind(self, groups: Groups, config: Config) -> None:

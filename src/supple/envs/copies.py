@@ -1,6 +1,7 @@
 """One or more `gymnasium.Env`s, stepped in turn and reset in the same step."""
 
 from copy import deepcopy
+from time import perf_counter
 from typing import Any
 
 import gymnasium
@@ -60,8 +61,8 @@ class Copies(Adapter):
         return to_host(result[0])
 
     def step(self, action: Tensor) -> Step:
-        results: list[Any] = []
-        for index, own in enumerate(self.actions.to_numpy(action)):
+        results, actions, started = list[Any](), self.actions.to_numpy(action), perf_counter()
+        for index, own in enumerate(actions):
             if index in self.resting:
                 results.append((self.first_rows[index], 0.0, False, False, {}))
                 continue
@@ -69,6 +70,7 @@ class Copies(Adapter):
                 record["actions"].append(own.copy())
                 self.records[index] = record if len(record["actions"]) <= LONGEST_RECORD else None
             results.append(self.envs[index].step(own))
+        self.seconds += perf_counter() - started
         if len(results[0]) != 5:
             raise EnvError(
                 f"The environment's `step` returned {len(results[0])} values. Gymnasium's API asks for five: "

@@ -19,7 +19,7 @@ from supple.importers.fitting import fitted_settings, own_spaces
 from supple.importers.source import Net, Source, Statistics, Tensors
 from supple.importers.stable_baselines3 import read_stable_baselines3
 from supple.learn.networks import Learner
-from supple.learn.optim import AdamStepper
+from supple.learn.optim import Adam
 from supple.nets.inputs import Inputs, flat_size
 from supple.paths import user_path
 from supple.policy import load_weights
@@ -120,8 +120,8 @@ def _fill(source: Source, path: Path, learner: Learner) -> None:
     load_weights(learner.critic, source.critic.weights | critic, path)
     load_weights(learner.target_critic, source.target_critic | critic, path)
     for name, moments in source.moments.items():
-        if isinstance(learner.stepper(name), AdamStepper):  # another kind of optimiser starts afresh
-            learner.stepper(name).load_moments(moments)
+        if isinstance(learner.optimizer(name), Adam):  # another kind of optimiser starts afresh
+            learner.optimizer(name).load_moments(moments)
 
 
 def _statistics(net: Net, inputs: Inputs) -> Tensors:

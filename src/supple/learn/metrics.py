@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Tally(nn.Module):
+class MetricSums(nn.Module):
     """Sums over the steps that were taken, not skipped."""
 
     sums: Tensor

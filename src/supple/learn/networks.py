@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from supple.config import Config, Network
 from supple.data import Batch, Obs, derive_seed
 from supple.learn import target_rules
-from supple.learn.metrics import Tally
-from supple.learn.optim import Stepper, Weights, make_stepper
+from supple.learn.metrics import MetricSums
+from supple.learn.optim import Optimizer, Weights, make_optimizer
 from supple.learn.temperature import Temperature
 from supple.nets.actors import Actor
 from supple.nets.critics import Critics
@@ -42,9 +42,9 @@ class Learner(nn.Module):
             self.critic = Critics(spaces.observation_space, self.actions, self.head.size, config)
         if config.critic.learn:
             self.actor.encoder.borrow_pixels(self.critic.encoder)
-        self.target_critic = _follower(self.critic)
-        self.target_actor = _follower(self.actor) if config.actor.target else None
-        self.average_actor = _follower(self.actor) if config.actor.average else None
+        self.target_critic = _target_copy(self.critic)
+        self.target_actor = _target_copy(self.actor) if config.actor.target else None
+        self.average_actor = _target_copy(self.actor) if config.actor.average else None
         self.temperature = Temperature(config.temperature, self.actions)
         self.reward_scale = RewardScale(config)
         self.target_rule = target_rules.target_rule(config.critic)
@@ -55,19 +55,22 @@ class Learner(nn.Module):
         automatic = torch.bfloat16 if _computes_in_bf16(device) and not has_recurrence else None
         self.half_type = {"bf16": torch.bfloat16, "fp16": torch.float16, "auto": automatic}.get(config.precision)
         plain_adam = Network(betas=config.critic.betas, eps=config.critic.eps)
+        # The optimisers. Checkpoints hold their counters under this name.
         self.steppers = nn.ModuleDict(
             {
-                "critic": self._stepper(self.critic, config.critic),
-                "temperature": make_stepper(dict(self.temperature.named_parameters()), plain_adam, {}, False),
-                "actor": self._stepper(self.actor, config.actor),
+                "critic": self._optimizer(self.critic, config.critic),
+                "temperature": make_optimizer(dict(self.temperature.named_parameters()), plain_adam, {}, False),
+                "actor": self._optimizer(self.actor, config.actor),
             }
         )
         edge_mass = ["edge_mass"] if isinstance(self.head, CategoricalHead) else []
-        self.tallies = nn.ModuleDict(
+        self.metric_sums = nn.ModuleDict(
             {
-                "critic": Tally(["critic_loss", "critic_grad_norm", "q_mean", "target_min", "target_max", *edge_mass]),
-                "temperature": Tally(["ent_coef_loss"]),
-                "actor": Tally(["actor_loss", "actor_grad_norm", "entropy", "std", "action_saturation"]),
+                "critic": MetricSums(
+                    ["critic_loss", "critic_grad_norm", "q_mean", "target_min", "target_max", *edge_mass]
+                ),
+                "temperature": MetricSums(["ent_coef_loss"]),
+                "actor": MetricSums(["actor_loss", "actor_grad_norm", "entropy", "std", "action_saturation"]),
             }
         )
         self._extra_losses = {
@@ -75,7 +78,7 @@ class Learner(nn.Module):
         }
         self.to(device).eval()
 
-    def _stepper(self, net: Actor | Critics, settings: Network) -> Stepper:
+    def _optimizer(self, net: Actor | Critics, settings: Network) -> Optimizer:
         lr = self.config.recurrent.lr
         lr_factors = {
             name: lr / settings.lr
@@ -83,7 +86,7 @@ class Learner(nn.Module):
             if lr is not None and settings.lr and isinstance(module, ListReader | Memory)
             for name, _ in module.named_parameters(prefix)
         }
-        return make_stepper(trained_weights(net), settings, lr_factors, self.half_type == torch.float16)
+        return make_optimizer(trained_weights(net), settings, lr_factors, self.half_type == torch.float16)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Only the networks' products are cast: they return float32, and so targets and losses are float32."""
@@ -110,14 +113,14 @@ class Learner(nn.Module):
             "target_min": torch.where(used, terms["backup"], torch.inf).min() / self.reward_scale.factor,
             "target_max": torch.where(used, terms["backup"], -torch.inf).max() / self.reward_scale.factor,
         }
-        self.tally("critic").add({**terms, **metrics}, ok & used.any())
+        self.sums("critic").add({**terms, **metrics}, ok & used.any())
         return {"critic_loss": loss, "critic_ok": ok, "alpha": self.temperature.alpha()}
 
     def step_temperature(self, loss: Tensor, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
         # A batch that the critic could not learn from says nothing about α either.
         guarded = torch.where(terms["critic_ok"], loss, torch.nan)
         ok, _ = self.steppers["temperature"](guarded, dict(self.temperature.named_parameters()), lr)
-        self.tally("temperature").add({"ent_coef_loss": loss}, ok)
+        self.sums("temperature").add({"ent_coef_loss": loss}, ok)
         return {"temperature_loss": loss, "alpha": self.temperature.alpha()}
 
     def step_actor(self, loss: Tensor, batch: Batch, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
@@ -131,7 +134,7 @@ class Learner(nn.Module):
             "std": terms["std"],
             "action_saturation": saturated.float().mean(),
         }
-        self.tally("actor").add(metrics, ok)
+        self.sums("actor").add(metrics, ok)
         return {"actor_loss": loss, "actor_ok": ok, "alpha": self.temperature.alpha()}
 
     def _with_extra(self, role: str, loss: Tensor, batch: Batch, terms: Terms) -> Tensor:
@@ -141,11 +144,11 @@ class Learner(nn.Module):
     @torch.no_grad()
     def move_targets(self, terms: Terms, critic_tau: Tensor, actor_tau: Tensor) -> None:
         """θ′ ← θ′ + τ(θ − θ′), except after a skipped step."""
-        _follow(self.target_critic, self.critic, critic_tau * terms.get("critic_ok", 1))
+        polyak_average(self.target_critic, self.critic, critic_tau * terms.get("critic_ok", 1))
         if self.target_actor is not None:
-            _follow(self.target_actor, self.actor, actor_tau * terms.get("actor_ok", 1))
+            polyak_average(self.target_actor, self.actor, actor_tau * terms.get("actor_ok", 1))
         if self.average_actor is not None and self.config.actor.average and "actor_ok" in terms:
-            _follow(self.average_actor, self.actor, self.config.actor.average * terms["actor_ok"])
+            polyak_average(self.average_actor, self.actor, self.config.actor.average * terms["actor_ok"])
 
     def observe(self, obs: Obs, real: Tensor) -> None:
         """A frozen network keeps its normaliser too."""
@@ -166,11 +169,11 @@ class Learner(nn.Module):
         obs, _ = carry.open(obs, action.new_zeros(len(action), carry.size))
         return self.head.mean(self.head.decode(self.critic(obs, action[None])))[0, ..., -1] / self.reward_scale.factor
 
-    def stepper(self, name: str) -> Stepper:
+    def optimizer(self, name: str) -> Optimizer:
         return self.steppers[name]  # type: ignore[return-value]
 
-    def tally(self, name: str) -> Tally:
-        return self.tallies[name]  # type: ignore[return-value]
+    def sums(self, name: str) -> MetricSums:
+        return self.metric_sums[name]  # type: ignore[return-value]
 
 
 def trained_weights(net: Actor | Critics) -> Weights:
@@ -189,15 +192,15 @@ def _computes_in_bf16(device: torch.device) -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def _follower(net: Net) -> Net:
+def _target_copy(net: Net) -> Net:
     """A copy with no gradient that shares the normalisers."""
     inputs = net.encoder.inputs
     return copy.deepcopy(net, {id(inputs): inputs}).requires_grad_(False)
 
 
-def _follow(follower: nn.Module, net: nn.Module, tau: Tensor) -> None:
-    for old, new in zip(follower.parameters(), net.parameters(), strict=True):
+def polyak_average(target: nn.Module, net: nn.Module, tau: Tensor) -> None:
+    for old, new in zip(target.parameters(), net.parameters(), strict=True):
         old.addcmul_(new - old, tau)
-    for kept, current in zip(follower.buffers(), net.buffers(), strict=True):
+    for kept, current in zip(target.buffers(), net.buffers(), strict=True):
         if kept is not current:  # BatchNorm's statistics, or those of a user's module
             kept.copy_(torch.where(tau > 0, current, kept))

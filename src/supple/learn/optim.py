@@ -17,7 +17,7 @@ LOSS_SCALE, LOSS_SCALE_GROWS_AFTER = 2.0**16, 2000  # as in `torch.amp.GradScale
 NEGLIGIBLE_MOMENT = 1e-35
 
 
-class Stepper(nn.Module):
+class Optimizer(nn.Module):
     """A step whose loss or gradient is not finite changes nothing, and is counted.
 
     `lr_factors` scales the learning rate of the weights that it names.
@@ -85,7 +85,7 @@ class Stepper(nn.Module):
         raise NotImplementedError
 
 
-class AdamStepper(Stepper):
+class Adam(Optimizer):
     """Adam and AdamW as plain tensor operations, which can be traced into the update's graph."""
 
     step: Tensor
@@ -141,7 +141,7 @@ class AdamStepper(Stepper):
         self.corrections.copy_(self._next_corrections())
 
 
-class TorchStepper(Stepper):
+class TorchOptimizer(Optimizer):
     """Any optimiser of `torch.optim`. It reads `ok` and the rate back, so it runs eagerly."""
 
     def __init__(self, weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> None:
@@ -182,8 +182,8 @@ def is_traceable(settings: Network) -> bool:
     return settings.optimizer.casefold() in ("adam", "adamw") and not settings.optimizer_kwargs
 
 
-def make_stepper(weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> Stepper:
-    return (AdamStepper if is_traceable(settings) else TorchStepper)(weights, settings, lr_factors, scale_loss)
+def make_optimizer(weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> Optimizer:
+    return (Adam if is_traceable(settings) else TorchOptimizer)(weights, settings, lr_factors, scale_loss)
 
 
 def _optimizer_class(name: str) -> Any:

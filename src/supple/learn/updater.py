@@ -17,6 +17,7 @@ from supple.errors import DivergenceError
 from supple.learn.networks import Learner
 from supple.learn.optim import is_traceable
 from supple.learn.update import Noise, Rates, Terms, update
+from supple.machine import CrowdWatch
 from supple.nets.normalizers import Normalizer
 from supple.spaces import Groups, Spaces
 
@@ -31,13 +32,16 @@ class Updater:
     ) -> None:
         self.learner, self.config, self.compile_from, self.ranks = learner, learner.config, compile_from, ranks
         for name in learner.steppers:
-            learner.stepper(name).ranks = ranks
+            learner.optimizer(name).ranks = ranks
         self.count = 0
         self.random = Random(self.config.seed, "update", learner.device)
         self.has_user_code = uses_user_code(self.config)
         self.eager = partial(_update, learner, ranks)
         self.compiled = accelerator.compile_anywhere(self.eager, "The update", learner, learner.user_functions())
         self.wait = accelerator.wait  # for the updates that were started
+        adapts = self.config.threads == "auto" and learner.device.type == "cpu" and ranks.size == 1
+        self.crowd = CrowdWatch() if adapts else None
+        self._skips = [learner.optimizer(name).skipped_in_a_row for name in ("critic", "actor")]
         self._rates: tuple[tuple[float, ...], Tensor] | None = None
 
     @property
@@ -56,6 +60,8 @@ class Updater:
         critic, actor = self.config.critic, self.config.actor
         due = critic.learn and self.count % critic.delay == 0, actor.learn and self.count % actor.delay == 0
         arguments = (batch, self.draw_noise(batch.weight.shape[0]), self.rates(step), *due, with_terms)
+        if self.crowd and torch.get_num_threads() > 1 and (not self.is_compiled or self.compiled.uses_pytorch):
+            function = partial(self.crowd.run, function)
         if self.has_user_code:
             with self._seeding_user_code():
                 terms = function(*arguments)
@@ -112,7 +118,7 @@ class Updater:
             yield
 
     def skipped_in_a_row(self) -> int:
-        return max(int(self.learner.stepper(name).skipped_in_a_row) for name in ("critic", "actor"))
+        return max(map(int, self._skips))
 
     def check_divergence(self) -> None:
         if self.skipped_in_a_row() >= MOST_SKIPS_IN_A_ROW:
@@ -123,7 +129,7 @@ class Updater:
             )
 
     def sums(self) -> dict[str, Tensor]:
-        return {name: self.learner.tally(name).sums for name in self.learner.tallies}
+        return {name: self.learner.sums(name).sums for name in self.learner.metric_sums}
 
     def metrics(self, step: int, since: dict[str, Tensor] | None = None) -> dict[str, float]:
         """Means since the tallies were last cleared, or since an earlier copy of `sums()`."""
@@ -131,8 +137,8 @@ class Updater:
             return {}
         learner, config = self.learner, self.config
         metrics: dict[str, float] = {}
-        for name in learner.tallies:
-            metrics |= learner.tally(name).means(since[name] if since else 0)
+        for name in learner.metric_sums:
+            metrics |= learner.sums(name).means(since[name] if since else 0)
         if learner.reward_scale.adaptive:
             metrics["train/reward_scale"] = float(learner.reward_scale.factor)
         return metrics | {
@@ -140,7 +146,7 @@ class Updater:
             "train/learning_rate": self.lr(config.actor, step),
             "train/critic_learning_rate": self.lr(config.critic, step),
             "train/n_updates": self.count,
-            "train/skipped_updates": sum(int(learner.stepper(name).skipped) for name in ("critic", "actor")),
+            "train/skipped_updates": sum(int(learner.optimizer(name).skipped) for name in ("critic", "actor")),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -150,8 +156,8 @@ class Updater:
         self.count = state["count"]
         self.random.load_state_dict(state["random"])
         for name, sums in state["tallies"].items():
-            if sums.shape == self.learner.tally(name).sums.shape:  # another release may log other metrics
-                self.learner.tally(name).sums.copy_(sums)
+            if sums.shape == self.learner.sums(name).sums.shape:  # another release may log other metrics
+                self.learner.sums(name).sums.copy_(sums)
 
 
 def _update(
@@ -170,8 +176,9 @@ def _update(
     statistics = [(buffer, buffer.clone()) for buffer in _batch_statistics(*nets)]
     with torch.enable_grad(), _in_training_mode(learner):
         terms = update(learner, batch, noise, Rates(*rates), critic_due, actor_due)
-    for buffer, before in statistics if terms else ():
-        buffer.copy_(torch.where(terms.get("critic_ok", True) & terms.get("actor_ok", True), buffer, before))
+    for ok in (terms[name] for name in ("critic_ok", "actor_ok") if name in terms):
+        for buffer, before in statistics:
+            buffer.copy_(torch.where(ok, buffer, before))
     if ranks.size > 1 and (statistics or learner.critic.batch_norms):  # each rank's batches move them differently
         followers = (learner.target_actor, learner.target_critic, learner.average_actor)
         ranks.take_from_first(_batch_statistics(learner.actor, learner.critic, *followers))

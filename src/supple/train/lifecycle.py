@@ -21,7 +21,7 @@ def learning(state: TrainingState, saver: Saver, goal: int) -> Iterator[Progress
     state.stop.is_asked = state.stop.is_agreed = False
     with (
         state.stop.signals.listening(None if saver.folder is None else partial(_rescue, state, saver)),
-        ProgressBar(shown, state.source.clock.now, goal) as bar,
+        ProgressBar(shown, state.source.clock.now, goal, state.config.stop_at_return is not None) as bar,
     ):
         _begin(state, saver, goal)
         try:

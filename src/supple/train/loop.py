@@ -3,6 +3,7 @@
 from supple.collect.source import Arrival
 from supple.data import derive_seed
 from supple.train.callbacks import StepEvent
+from supple.train.hint import CopiesHint
 from supple.train.lifecycle import learning
 from supple.train.saving import Saver
 from supple.train.state import TrainingState
@@ -16,6 +17,7 @@ class Loop:
         self.config, self.clock, self.stop = state.config, state.source.clock, state.stop
         self.trainer, self.schedule = state.trainer, state.schedule
         self.logger, self.callbacks = state.logger, state.callbacks
+        self.hint = CopiesHint(state.schedule)
 
     def learn(self, goal: int) -> None:
         with learning(self.state, self.saver, goal) as bar:
@@ -26,6 +28,7 @@ class Loop:
                 self._complete_step(goal)
                 if bar.is_due():
                     self.logger.show(bar)
+                    bar.note(self.hint.take())
 
     def record(self, arrival: Arrival | None) -> None:
         """Stores a step, counts it towards its episodes, and shows it to the callbacks."""

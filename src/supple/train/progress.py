@@ -15,10 +15,11 @@ REDRAW_SECONDS, LINE_SECONDS = 0.2, 15.0
 
 
 class ProgressBar:
-    def __init__(self, setting: bool | None, start: int, goal: int) -> None:
+    def __init__(self, setting: bool | None, start: int, goal: int, may_stop_early: bool) -> None:
         self.console = Console(file=cast(IO[str], Forgiving(sys.stderr)), highlight=False, markup=False)
         self.enabled = sys.stderr.isatty() if setting is None else setting
         self.goal, self.shown_at = goal, time.monotonic()
+        self.at_most = "at most " * may_stop_early
         self.marks = deque([(self.shown_at, start)], maxlen=50 if self.console.is_terminal else 2)
         self.bar = Progress(
             BarColumn(bar_width=20),
@@ -54,9 +55,13 @@ class ProgressBar:
             for name, value in (("return", train_return), ("eval", eval_return))
             if value is not None
         ]
-        left = [f"{timedelta(seconds=round(max(self.goal - step, 0) / rate))} left"] if rate else []
+        left = [f"{self.at_most}{timedelta(seconds=round(max(self.goal - step, 0) / rate))} left"] if rate else []
         text = "  ".join([f"{step:,}/{self.goal:,} steps", *returns, f"{rate:,.0f} steps/s", *left])
         if self.bar.disable:
             self.console.print(text, soft_wrap=True)
         else:
             self.bar.update(self.task, completed=step, description=text, refresh=True)
+
+    def note(self, text: str | None) -> None:
+        if self.enabled and text:
+            self.console.print(text, soft_wrap=True)

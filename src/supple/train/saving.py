@@ -93,7 +93,7 @@ def _commit(state: TrainingState, checkpoints: Checkpoints, replay: bool, optimi
         own = state.state_dict() | (of_replay if replay else dict.fromkeys(of_replay))
     parts: dict[str, Any] = {"weights": learner.state_dict(), "state": own}
     if optimizers:
-        parts["optimizers"] = {name: learner.stepper(name).moments() for name in learner.steppers}
+        parts["optimizers"] = {name: learner.optimizer(name).moments() for name in learner.steppers}
     chunks = trainer.replay.chunks() if replay else ()
     # All else is the same on every rank.
     checkpoints.commit(header, parts if state.ranks.is_first else {"state": own}, chunks, state.ranks)
@@ -144,7 +144,7 @@ def _restore_optimizers(learner: Learner, checkpoint: Checkpoint) -> None:
     settings = checkpoint.header["settings"]
     for name, moments in checkpoint.parts.get("optimizers", {}).items():
         if name == "temperature" or settings[name]["optimizer"] == getattr(learner.config, name).optimizer:
-            learner.stepper(name).load_moments(moments)
+            learner.optimizer(name).load_moments(moments)
 
 
 def start_from(learner: Learner, spaces: Spaces, path: Path) -> None:

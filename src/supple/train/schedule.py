@@ -1,6 +1,7 @@
 """When the updates run: after each step, or while the environments take the next one."""
 
 from collections.abc import Mapping
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,7 @@ class Serial:
         self.source, self.trainer, self.updater, self.callbacks = source, trainer, trainer.updater, callbacks
         self.needs_terms = callbacks.wants("on_update_end") or trainer.replay.wants_errors
         self.is_watched = self.needs_terms or callbacks.wants("on_update_start")
+        self.seconds = 0.0  # in `update`
 
     def collect(self) -> Arrival | None:
         if self.trainer.ranks.size == 1:
@@ -38,7 +40,7 @@ class Serial:
     def update(self, count: int) -> None:
         if not count:
             return
-        trainer, updater = self.trainer, self.updater
+        trainer, updater, started = self.trainer, self.updater, perf_counter()
         for batch in trainer.batches(count):
             if not self.is_watched:
                 updater(batch, trainer.clock.now)
@@ -49,6 +51,7 @@ class Serial:
             trainer.hand_back_errors(batch, terms)
             self.callbacks.emit("on_update_end", UpdateEvent(index, trainer.learner, batch, terms))
         trainer.check_divergence()
+        self.seconds += perf_counter() - started
 
     def state_dict(self) -> dict[str, Any]:
         return {"action_ahead": None}

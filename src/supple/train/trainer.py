@@ -49,7 +49,7 @@ class Trainer:
         threads = machine.native_threads(self.overlaps)
         self.accelerator = accelerator = Accelerator(self.device, enabled=bool(config.compile), threads=threads)
         self.updater = Updater(self.learner, accelerator, machine.compile_from, ranks)
-        self.policy = Policy(self.learner.deployed_actor(), spaces, config, accelerator)
+        self.policy = Policy(self.learner.deployed_actor(), spaces, config, accelerator.for_any_thread())
         self.actions = self.learner.actions
 
         own = _share_of(config, ranks)
@@ -80,7 +80,8 @@ class Trainer:
             table = self._store(obs, action, outcome)
         else:
             table = self._store_from_worker(obs, action, outcome, envs, more_follow)
-        self.policy.step_count = self.clock.now = self.clock.now + self.ranks.total(step.moved)
+        self.clock.now += self.ranks.total(step.moved)
+        vars(self.policy)["step_count"] = self.clock.now  # a module's own `__setattr__` takes microseconds
         return table
 
     def store(self, obs: Obs, action: Tensor, outcome: Outcome) -> Tensor:

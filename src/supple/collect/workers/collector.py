@@ -77,7 +77,7 @@ class Collector:
         if env_state is not None:
             self.resume(env_state)
         accelerator = Accelerator(CPU, enabled=bool(config.compile))
-        accelerator.has_warned = True  # the learner's process meets the same obstacles, and tells of them
+        accelerator.told.append("by the learner's process, which meets the same obstacles")
         self.policy = Policy(Actor(spaces.observation_space, self.envs.actions, config), spaces, config, accelerator)
         self.explorer = Explorer(self.policy.actor, self.policy.actions, spaces.num_envs, self.config, accelerator)
 
