@@ -31,7 +31,7 @@ def plain_pass(policy, obs, state=None, noise=None):
 @pytest.mark.parametrize("kind", KINDS)
 def test_natively_one_observation_gives_the_plain_pass(kind, deterministic, tmp_path):
     make_agent(kind).policy.save(tmp_path / "policy.safetensors")
-    policy = supple.load_policy(tmp_path, trust_code=True)
+    policy = supple.load_policy(tmp_path, trust_code=True, compile=True)
     random, state, plain_state, got, expected = copy.deepcopy(policy.random), None, None, [], []
     for (obs,) in episode(kind, 1, 12):
         action, state = policy.predict(obs, state, deterministic=deterministic)
@@ -136,7 +136,7 @@ def test_a_users_module_may_branch_and_is_imported_only_with_trust(tmp_path):
     policy.save(tmp_path / "policy.safetensors")
     with pytest.raises(CodeError, match="trust_code"):
         supple.load_policy(tmp_path)
-    again = supple.load_policy(tmp_path, actor={"network": Folding})
+    again = supple.load_policy(tmp_path, actor={"network": Folding}, compile="auto")
     with pytest.warns(supple.SuppleWarning, match="`predict` runs in plain PyTorch.*`if`"):
         np.testing.assert_array_equal(again.predict(OBS)[0], policy.predict(OBS)[0])
 

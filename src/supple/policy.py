@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from supple import storage
 from supple.accel import Accelerator
-from supple.config import Config
+from supple.config import Config, Fact, settings_that
 from supple.config.tree import from_stored, to_stored
 from supple.data import Obs, Random, copy_as_tensor, to_device, where_rows
 from supple.errors import FileError, SettingError, SpaceError
@@ -28,11 +28,6 @@ from supple.spaces import ActionMap, Spaces
 KIND = "supple policy"
 MOST_COMPILED_ROWS = 64  # go through one program row by row; more gain by PyTorch's matrix products
 LATEST, BEST = "policy.safetensors", "best.safetensors"
-
-# What shapes an actor. A policy file holds nothing else, so loading it needs none of the training code.
-_SETTINGS = ("recipe", "label", "seed", "action_bounds", "normalize_observations", "history", "max_length")
-_SECTIONS = ("actor", "recurrent", "images")
-_TRAINING_CODE = ("extra_loss", "optimizer_kwargs")
 
 
 class State(NamedTuple):
@@ -132,8 +127,11 @@ class Policy(nn.Module):
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one file that holds everything needed to act."""
         stored = to_stored(self.config)
-        settings = {name: stored[name] for name in _SETTINGS + _SECTIONS}
-        settings["actor"] = {name: value for name, value in stored["actor"].items() if name not in _TRAINING_CODE}
+        settings = {
+            name: stored[name] for name, field in Config.model_fields.items() if Fact.IN_POLICY in field.metadata
+        }
+        only_trains = settings_that(Fact.ONLY_TRAINS)
+        settings["actor"] = {key: value for key, value in stored["actor"].items() if f"actor.{key}" not in only_trains}
         content = {
             "settings": settings,
             "spaces": self.spaces.to_stored(),

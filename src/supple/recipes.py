@@ -34,6 +34,7 @@ def sprint(task: Task) -> Config:
         **_intervals(task),
         learning_starts=min(4000, 1000 * task.num_envs),
         normalize_observations=True,
+        observation_clip=5,
         reward_scale="auto",
         actor={
             **network,
@@ -60,6 +61,7 @@ def frugal(task: Task) -> Config:
         batch_size=128,
         learning_starts=2000,
         normalize_observations=True,
+        observation_clip=5,
         reward_scale="auto",
         actor={
             **network,

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import supple
 from supple.config.tree import merge
+from supple.learn.update import Rates
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import Sampled
 
@@ -206,7 +207,7 @@ def test_a_schedule_counts_steps_and_then_holds_its_end_value(schedule, at_three
     )
     assert agent.metrics["train/learning_rate"] == pytest.approx([1e-3 * at_three_quarters, 2e-4, 2e-4], rel=1e-3)
     assert agent.metrics["train/critic_learning_rate"] == [3e-4] * 3
-    assert trainer_of(agent).updater.rates(40).actor_lr.item() == pytest.approx(2e-4)
+    assert Rates(*trainer_of(agent).updater.rates(40)).actor_lr.item() == pytest.approx(2e-4)
 
 
 def test_the_recurrent_part_has_its_own_rate():

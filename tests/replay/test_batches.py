@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from supple import Config
+from supple.accel import Accelerator
 from supple.data import HISTORY_MASK, PREVIOUS_ACTION, ROWS, Transition
 from supple.replay import Replay
 from supple.replay import buffer as buffer_module

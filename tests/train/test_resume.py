@@ -99,7 +99,7 @@ def test_overlapped_updates_are_waited_for_before_a_step_is_stored_and_when_the_
     trainer, store = trainer_of(agent), trainer_of(agent).store
     monkeypatch.setattr(trainer.updater, "wait", lambda: events.append("wait"))
     monkeypatch.setattr(trainer.updater, "start", lambda batch, step: events.append("start"))
-    monkeypatch.setattr(trainer, "store", lambda *step: events.append("store") or store(*step))
+    monkeypatch.setattr(trainer, "_store", lambda *step: events.append("store") or store(*step))
     events.clear()
     with pytest.raises(OSError, match="unplugged"):
         agent.learn(2)

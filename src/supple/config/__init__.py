@@ -77,7 +77,7 @@ def _host_and_port(address: str) -> str:
 class Config(Section):
     """Every setting of a run, as one frozen tree. A step is one transition of one environment."""
 
-    recipe: str = "sac"
+    recipe: Annotated[str, Fact.IN_POLICY] = "sac"
     """The recipe that these settings start from."""
     env: Annotated[
         Any, PlainSerializer(import_path, when_used="json-unless-none"), Fact.MAY_NAME_CODE, Fact.MAY_DIFFER_BY_RANK
@@ -98,7 +98,7 @@ class Config(Section):
         Fact.IS_DECIDED_ONCE,
     ] = None
     """Environments of each worker and rank. Unset: the recipe's for Gymnasium's and EnvPool's ids, else 1."""
-    action_bounds: Annotated[tuple[Bound, Bound], BeforeValidator(as_plain)] | None = None
+    action_bounds: Annotated[Annotated[tuple[Bound, Bound], BeforeValidator(as_plain)] | None, Fact.IN_POLICY] = None
     """Lowest and highest action, as numbers or per joint. Unset: the space's bounds."""
     steps: Annotated[Steps | None, Fact.IS_DECIDED_ONCE] = None
     """Steps of the whole run. The command line's default is 1,000,000."""
@@ -106,9 +106,9 @@ class Config(Section):
     """Length of the learning-rate schedules. Unset: `steps`, as it was when the run began."""
     stop_at_return: Number | None = None
     """Stop at the first evaluation whose mean return reaches this."""
-    seed: Steps = 1
+    seed: Annotated[Steps, Fact.IN_POLICY] = 1
     """Seeds the weights, the environments and every random draw."""
-    label: Annotated[Text | None, Fact.MAY_DIFFER_BY_RANK] = None
+    label: Annotated[Text | None, Fact.MAY_DIFFER_BY_RANK, Fact.IN_POLICY] = None
     """A name for the run."""
     init_from: Text | None = None
     """A run, checkpoint or policy whose weights to start from."""
@@ -116,7 +116,7 @@ class Config(Section):
     """The learner's device: `auto`, `cpu`, `cuda`, `cuda:1` and so on."""
     threads: Annotated[Few | Literal["auto"], Fact.PICKS_THE_MACHINE, Fact.MAY_DIFFER_BY_RANK] = "auto"
     """CPU threads for the update. With `auto`, they stand aside when other work wants the cores."""
-    compile: Annotated[bool | Literal["auto"], Fact.PICKS_THE_MACHINE] = "auto"
+    compile: Annotated[bool | Literal["auto"], Fact.PICKS_THE_MACHINE, Fact.IN_POLICY] = "auto"
     """Run the training step and `predict` as native code. On a GPU, `auto` waits until a run is long enough to gain."""
     precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
     """Autocast of the networks in the update. `auto` is bf16 on CUDA and XPU, and float32 elsewhere."""
@@ -159,24 +159,26 @@ class Config(Section):
     """Updates for each step; may be a fraction."""
     overlap: bool = False
     """Update while the environments step, on another core if there is one. Actions then lag by a vector step."""
-    normalize_observations: bool = False
+    normalize_observations: Annotated[bool, Fact.IN_POLICY] = False
     """Standardise vectors by their running mean and deviation: (x − mean) / (std + 0.01)."""
+    observation_clip: Annotated[Positive | None, Fact.IN_POLICY, Fact.GIVES_WEIGHTS_MEANING] = None
+    """With `normalize_observations`: divide by std alone, so that units do not matter, and clip to ± this."""
     reward_scale: Annotated[Positive | Literal["auto"] | None, Fact.GIVES_WEIGHTS_MEANING] = None
     """A factor on rewards; `auto` follows the returns seen. Unset: `auto` for a categorical head with no support."""
-    history: Few = 1
+    history: Annotated[Few, Fact.IN_POLICY] = 1
     """Read the last this many observations, with zeros before the episode's start."""
-    max_length: Size = 32
+    max_length: Annotated[Size, Fact.IN_POLICY] = 32
     """Items kept of a `Sequence` observation."""
     symmetry: Annotated[tuple[Mirror | Code, ...], BeforeValidator(as_listed), Fact.MAY_NAME_CODE] = ()
     """Mirrors of the task, each a map or a `function(obs, action)`. Every batch also holds its mirror images."""
 
-    actor: Actor = Field(default_factory=Actor)
+    actor: Annotated[Actor, Fact.IN_POLICY] = Field(default_factory=Actor)
     critic: Critic = Field(default_factory=Critic)
     temperature: Temperature = Field(default_factory=Temperature)
     replay: Replay = Field(default_factory=Replay)
     exploration: Exploration = Field(default_factory=Exploration)
-    recurrent: Recurrent = Field(default_factory=Recurrent)
-    images: Images = Field(default_factory=Images)
+    recurrent: Annotated[Recurrent, Fact.IN_POLICY] = Field(default_factory=Recurrent)
+    images: Annotated[Images, Fact.IN_POLICY] = Field(default_factory=Images)
 
     def __init__(self, /, **settings: Any) -> None:
         try:

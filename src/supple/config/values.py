@@ -22,6 +22,7 @@ class Fact(Enum):
 
     MAY_NAME_CODE = auto()  # so a stored value is imported only on trust
     ONLY_TRAINS = auto()  # code that acting never runs
+    IN_POLICY = auto()  # a policy's file holds these alone, so that loading it needs none of the training code
     MAKES_THE_ENV = auto()
     SUITS_ONE_ENV = auto()  # what was decided for one environment does not hold for another, which may be hardware
     PICKS_THE_MACHINE = auto()

@@ -28,7 +28,7 @@ class Encoder(nn.Module):
     def __init__(self, role: Role, space: gymnasium.Space, action_size: int, config: Config) -> None:
         super().__init__()
         self.groups = Groups.read_by(role, space, config)
-        self.inputs = Inputs(self.groups, config.normalize_observations)
+        self.inputs = Inputs(self.groups, config.normalize_observations, config.observation_clip)
         self.stacked = role == "critic"
         # A recurrent part reads one frame at a time. Otherwise a history's frames lie side by side.
         self.keeps_time = config.recurrent.memory or config.recurrent.read_history

@@ -14,13 +14,13 @@ from supple.spaces import Group, Groups
 class Inputs(nn.Module):
     """Vectors and list items normalised, images in [0, 1], discrete values one-hot. Leading axes are kept."""
 
-    def __init__(self, groups: Groups, normalize: bool) -> None:
+    def __init__(self, groups: Groups, normalize: bool, clip: float | None) -> None:
         super().__init__()
         self.groups = groups
         # Keyed by place, because a module's name cannot hold the dots that a group's may.
         self.normalizers = nn.ModuleDict(
             {
-                str(index): Normalizer(group.shape[-1] if group.kind == "sequence" else flat_size(group))
+                str(index): Normalizer(group.shape[-1] if group.kind == "sequence" else flat_size(group), clip)
                 for index, group in enumerate(groups)
                 if normalize and group.kind in ("vector", "sequence")
             }

@@ -7,22 +7,29 @@ from supple.config import Config
 from supple.data import where_rows
 from supple.maths.moments import merge_moments
 
+ROUNDING, SMALLEST_SPREAD = 1e-6, 1e-18
+
 
 class Normalizer(nn.Module):
-    """(x − mean) / (std + 0.01) on the last axis."""
+    """(x − mean) / (std + 0.01) on the last axis; or with `clip`, (x − mean) / std within ± `clip`."""
 
     mean: Tensor
     var: Tensor
     count: Tensor
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, clip: float | None = None) -> None:
         super().__init__()
+        self.clip = clip
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("var", torch.ones(size))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / (self.var.sqrt() + 0.01)
+        if self.clip is None:
+            return (x - self.mean) / (self.var.sqrt() + 0.01)
+        # What varies by no more than float32 rounds it is a constant, and is not blown up.
+        spread = self.var.sqrt() + (ROUNDING * self.mean.abs() + SMALLEST_SPREAD)
+        return ((x - self.mean) * spread.reciprocal()).clamp(-self.clip, self.clip)
 
     def observe(self, x: Tensor, used: Tensor) -> None:
         """Adds the rows of `x` [row, size] where `used` is true."""
