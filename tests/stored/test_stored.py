@@ -67,3 +67,11 @@ def test_a_stored_checkpoint_goes_on(folder):
 def test_a_stored_config_gives_the_settings_of_its_run(folder):
     again = supple.Agent(None, folder / "run/config.yaml")
     assert again.config.model_dump() == supple.Agent.load(folder / "run").config.model_dump()
+
+
+def test_a_run_that_starts_from_stored_weights_reads_observations_as_they_did(folder):
+    stored = supple.load_policy(folder / "run")
+    shapes = {"actor": stored.config.actor, "init_from": folder / "run/policy.safetensors"}
+    agent = supple.Agent(stored.spaces, stored.config.recipe, **shapes, compile=False)
+    assert supple.Agent(stored.spaces, stored.config.recipe).config.observation_clip
+    np.testing.assert_allclose(actions(agent, "run"), expected(folder, "run")["actions"], rtol=1e-5, atol=1e-6)

@@ -10,13 +10,14 @@ from typing import Any
 from weakref import WeakMethod
 
 import filelock
+from torch import Tensor
 
 from supple import storage
 from supple.data import Chunk
 from supple.distributed import ALONE, Ranks
 from supple.errors import FileError, warn
 from supple.paths import user_path, writing
-from supple.policy import BEST, KIND, LATEST
+from supple.policy import BEST, KIND, LATEST, policy_file
 from supple.runs.checkpoints import Checkpoints
 from supple.runs.names import CONFIG, CSV
 
@@ -133,6 +134,15 @@ def checkpoints_at(path: Path) -> Checkpoints:
     path = user_path(path)
     own, inner = Checkpoints(path), Checkpoints(path / CHECKPOINTS)
     return inner if inner.manifests() and not own.manifests() else own
+
+
+def weights_at(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Those of a run, a checkpoint or a policy, by the learner's names, and the header that describes them."""
+    if path.is_dir() and checkpoints_at(path).manifests():
+        checkpoint = checkpoints_at(path).load(only_weights=True)
+        return checkpoint.parts["weights"], checkpoint.header
+    actor, header = storage.load_file(policy_file(path, best=False), KIND)
+    return {f"actor.{name}": tensor for name, tensor in actor.items()}, header
 
 
 def is_of_a_run(path: Path) -> bool:

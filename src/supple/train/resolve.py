@@ -22,15 +22,18 @@ from supple.envs.sources import POOL, is_instance, is_shipped_id, open_env
 from supple.errors import EnvError, FileError, SettingError, warn
 from supple.learn.updater import why_eager
 from supple.machine import Machine, resolve_machine, reuse_machine
+from supple.paths import user_path
 from supple.recipes import DEFAULT, Task, find_recipe
 from supple.runs.checkpoints import Checkpoint
 from supple.runs.edits import with_edits
+from supple.runs.folder import weights_at
 from supple.spaces import ActionMap, Groups, Spaces
 from supple.spaces.matching import check_same_meaning, check_same_spaces
 from supple.train import sizes
 from supple.user_code import import_path, is_importable
 
 EVAL_EVERY = 10_000
+_ONLY_A_RUNS_FILE_HAS_ALL = {"recipe", "schedule_steps", "resume_episodes", "worker_timeout", "rank_timeout", "images"}
 
 
 @dataclass
@@ -59,7 +62,9 @@ def asked_settings(env: Any, recipe: Any, overrides: Mapping[str, Any]) -> Tree:
         base = {} if recipe is None else {"recipe": recipe}
     else:
         raise SettingError(f"The recipe should be a name, a YAML file's path or a `supple.Config`, not {recipe!r:.80}.")
-    if base.keys() == Config.model_fields.keys():  # a run's, in which every setting has been decided
+    if base.keys() >= _ONLY_A_RUNS_FILE_HAS_ALL:
+        # Settings that came after that run get the values that mean "as before", and not those of today's recipe.
+        base = merge(as_tree(Config()), base)
         base = merge(base, dict.fromkeys(_outdated(base, merge(base, overrides), env)))
     return merge(base, overrides)
 
@@ -89,6 +94,9 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
     if env is None:
         raise EnvError("No environment was given. Pass one, such as 'Hopper-v5', or set `env` in the settings file.")
     early, asked = _without_impossible_workers(env, early, asked, adapts="env" in asked)
+    if early.init_from:  # a recipe may have changed this since the weights were trained
+        with storage.reading(source := user_path(early.init_from)):
+            asked = {"observation_clip": weights_at(source)[1]["settings"].get("observation_clip")} | asked
     envs, spaces, is_shipped = _open(env, early, recipe.copies)
     try:
         if fit is not None:

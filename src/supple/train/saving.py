@@ -12,10 +12,10 @@ from supple.config.tree import to_stored
 from supple.errors import DivergenceError, FileError, SettingError, warn
 from supple.learn.networks import Learner
 from supple.nets.budget import no_larger_than
-from supple.policy import KIND, LATEST, load_weights, policy_file
+from supple.policy import LATEST, load_weights
 from supple.replay import Stored
 from supple.runs.checkpoints import Checkpoint, Checkpoints
-from supple.runs.folder import RunFolder, checkpoints_at
+from supple.runs.folder import RunFolder, weights_at
 from supple.spaces import Spaces
 from supple.spaces.matching import changes_of_meaning, check_same_order
 from supple.train.state import TrainingState
@@ -149,12 +149,7 @@ def _restore_optimizers(learner: Learner, checkpoint: Checkpoint) -> None:
 
 def start_from(learner: Learner, spaces: Spaces, path: Path) -> None:
     """`init_from`: the networks, normalisers and α of a checkpoint, or the actor of a policy."""
-    if path.is_dir() and checkpoints_at(path).manifests():
-        checkpoint = checkpoints_at(path).load(only_weights=True)
-        stored, header = checkpoint.parts["weights"], checkpoint.header
-    else:
-        actor, header = storage.load_file(policy_file(path, best=False), KIND)
-        stored = {f"actor.{name}": tensor for name, tensor in actor.items()}
+    stored, header = weights_at(path)
     with storage.reading(path):
         check_same_order(spaces, learner.config, header)
         changes = changes_of_meaning(spaces, learner.config, header, has_critic="counters" in header)
