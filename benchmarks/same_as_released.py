@@ -102,6 +102,7 @@ def halfway(agent):
 MIRROR = {"observations": {"obs": {"sign": [1, -1, -1]}}, "action": {"sign": [-1]}}
 NOISES = {"noise": [{"kind": "ou"}, {"kind": "parameter"}, {"kind": "gaussian"}], "hold": 3}
 HINDSIGHT = {"replay.hindsight": 0.8, "replay.hindsight_draws": 3, "n_step": 2}
+EVENLY = {"replay.recency": 0}  # The release drew the later demonstrations more often, which is corrected.
 CASES = {  # the environment, the recipe, further settings, and what is done with the agent
     **{name: (PENDULUM, name, SHORT, learn) for name in RECIPES},
     "discrete": ("CartPole-v1", "sprint", {"history": 3}, learn),
@@ -110,9 +111,9 @@ CASES = {  # the environment, the recipe, further settings, and what is done wit
     "in pieces": (Reach, "sprint", {}, learn_in_pieces),
     "workers": (PENDULUM, "sprint", {"workers": 2, "normalize_observations": True, **SHORT}, learn),
     "hindsight": (Reach, "sac", HINDSIGHT, learn),
-    "demonstrations": (Reach, "sprint", {}, demonstrate),
+    "demonstrations": (Reach, "sprint", EVENLY, demonstrate),
     "relabelled demonstrations": (Reach, "sac", HINDSIGHT, demonstrate),
-    "own loop": (Reach, "sprint", {"num_envs": 1, "history": 2}, own_loop),
+    "own loop": (Reach, "sprint", {"num_envs": 1, "history": 2, **EVENLY}, own_loop),
     **{f"resumed {name}": (PENDULUM, name, SHORT, halfway) for name in ("sac", "sprint", "recurrent_sac")},
 }
 

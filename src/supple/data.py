@@ -115,6 +115,11 @@ def copy_as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
 _NUMPY_TYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.uint8: np.uint8, torch.bool: np.bool_}
 
 
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]` of a vector, by the quickest operation that its device has."""
+    return values[index] if values.is_mps else values.take(index)
+
+
 def where_rows(condition: Tensor, chosen: Any, other: Any) -> Tensor:
     """`torch.where` with a condition on the leading axes. One of the two choices may be a number."""
     axes = (chosen if isinstance(chosen, Tensor) else other).ndim

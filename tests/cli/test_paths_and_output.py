@@ -118,3 +118,15 @@ def test_a_log_on_a_full_disk_goes_on_once_there_is_room():
     log.writelines(["lost"])
     log.write("kept")
     assert log.getvalue() == "kept"
+
+
+def test_a_worker_whose_environment_prints_outlives_the_reader(tmp_path):
+    wrapper = "lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: print(reward, flush=True) or reward)"
+    Path("own.py").write_text(f"import gymnasium\nprinting = {wrapper}")
+    reader, writer = os.pipe()
+    os.close(reader)
+    line = "-m supple train Pendulum-v1 --workers 1 --steps 40 --eval-every 0 --wrappers own:printing --run-dir run"
+    with python(*line.split(), stdout=writer, stderr=subprocess.PIPE) as process:
+        os.close(writer)
+        assert "warning" not in process.communicate()[1]
+    assert process.returncode == 0

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import HISTORY_MASK, PREVIOUS_ACTION, ROWS, Batch, Obs, where_rows
+from supple.data import HISTORY_MASK, PREVIOUS_ACTION, ROWS, Batch, Obs, take, where_rows
 from supple.maths.returns import head_discounts, n_step_return
 from supple.replay.buffer import ReplayBuffer
 
@@ -59,8 +59,8 @@ class Batches:
     def outcomes(self, row: Tensor, env: Tensor) -> Outcomes:
         buffer = self.buffer
         slots = buffer.slot(row[..., None] + self._range(self.config.n_step), env[..., None])
-        taken = buffer.is_transition.take(slots).cummin(-1).values
-        return buffer.reward.take(slots), buffer.terminated.take(slots), taken
+        taken = take(buffer.is_transition, slots).cummin(-1).values
+        return take(buffer.reward, slots), take(buffer.terminated, slots), taken
 
     def _observations(self, row: Tensor, env: Tensor) -> Obs:
         history = self.config.history
@@ -74,7 +74,7 @@ class Batches:
     def _linked(self, row: Tensor, env: Tensor, count: int) -> Tensor:
         """[row, count]: whether the rows 1, 2, … before each lie in its segment."""
         slots = self.buffer.slot(row[:, None] - 1 - self._range(count), env[:, None])
-        return self.buffer.is_transition.take(slots).cummin(-1).values
+        return take(self.buffer.is_transition, slots).cummin(-1).values
 
     def _gather(self, slots: Tensor) -> Obs:
         flat = slots.flatten()

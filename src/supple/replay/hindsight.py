@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from supple.data import HISTORY_MASK, Batch, Obs, Random, where_rows
+from supple.data import HISTORY_MASK, Batch, Obs, Random, take, where_rows
 from supple.errors import EnvError
 from supple.replay.batches import Batches
 from supple.replay.buffer import ReplayBuffer
@@ -127,7 +127,7 @@ def _steps_left(buffer: ReplayBuffer, row: Tensor, env: Tensor) -> Tensor:
     reach = 64
     while True:
         ahead = buffer.slot(row[:, None] + torch.arange(reach, device=buffer.device), env[:, None])
-        steps = buffer.is_transition.take(ahead).cummin(-1).values.sum(-1)
+        steps = take(buffer.is_transition, ahead).cummin(-1).values.sum(-1)
         if reach >= FURTHEST_GOAL or not (steps == reach).any():
             return steps
         reach *= 4

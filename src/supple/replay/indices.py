@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import Random
+from supple.data import Random, take
 from supple.replay.buffer import ReplayBuffer
 
 # A draw may land on a row that is no transition, so each sample takes the first of several that does not.
@@ -40,11 +40,11 @@ class Uniform:
     def locate(self, buffer: ReplayBuffer, numbers: Numbers) -> tuple[Tensor, Tensor]:
         """The row number and the environment of each sample."""
         env = _by_rows_stored(buffer, numbers.env) if numbers.env.is_floating_point() else numbers.env
-        newest = buffer.newest.take(env)
+        newest = take(buffer.newest, env)
         # Once the buffer has wrapped, its oldest rows have lost their history.
         stored = torch.where(newest < buffer.rows, newest, buffer.rows - self.history)
         row = newest - stored + (numbers.position * stored).long()
-        first = buffer.is_transition.take(buffer.slot(row, env)).max(0, keepdim=True).indices
+        first = take(buffer.is_transition, buffer.slot(row, env)).max(0, keepdim=True).indices
         return row.gather(0, first)[0], env.gather(0, first)[0]
 
     def sample(self, buffer: ReplayBuffer, random: Random, size: int) -> tuple[Tensor, Tensor]:
