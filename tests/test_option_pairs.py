@@ -108,6 +108,7 @@ OPTIONS = {
         "overlap": {"overlap": True},
         "demonstrations": {"replay.demo_fraction": 0.5},
     },
+    "sampling": {"own": {}, "prioritised": {"replay.priority": 0.6}},
     "precision": {"float32": {}, "bf16": {"precision": "bf16"}, "normalised": {"normalize_observations": True}},
 }
 
@@ -126,6 +127,7 @@ CONFLICTS = [  # each of the first with each of the second, and words of the rea
     ([("action", "discrete")], [("noise", "mix")], "noise need continuous actions"),
     (MEMORY, HISTORY, "already holds the past"),
     (MEMORY, [("observation", "goal"), ("observation", "redrawn goal")], "relabels single steps"),
+    ([("sampling", "prioritised")], [("observation", "goal"), ("observation", "redrawn goal")], "no one priority"),
     ([("precision", "bf16")], [*MEMORY, ("time", "read"), ("observation", "list")], "runs in float32"),
     ([("head", "huber")], [("recipe", "tqc"), ("recipe", "fast_sac")], "is the scalar head's"),
     ([("recipe", "tqc")], [("head", "categorical")], "drops quantiles"),

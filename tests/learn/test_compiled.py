@@ -45,6 +45,7 @@ CASES = {
     "recurrent_sac": ("recurrent_sac", {}, {"recurrent": MEMORY}),
     "lstm": ("recurrent_sac", {}, {"recurrent": MEMORY | {"cell": "lstm", "layers": 2}}),
     "discrete": ("sprint", {"action_space": DISCRETE}, {"critic.head": "categorical", "critic.discount_heads": 2}),
+    "prioritised": ("tqc", {}, {"replay.priority": 0.6, "replay.capacity": 30, "history": 2}),
     "noises": ("td3", {}, {"exploration": {"hold": 3, "noise": [{"kind": "ou"}, {"kind": "none"}]}, "history": 2}),
     "groups": ("sprint", {"observation_space": MIXED}, {"images": {"channels": [2], "features": 3}, "max_length": 4}),
     "own code": ("sac", {}, {"critic.network": Block, "actor.extra_loss": small_actions, "critic.loss": nn.L1Loss}),

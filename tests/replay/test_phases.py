@@ -6,7 +6,6 @@ import torch
 from gymnasium import spaces
 
 from supple.data import leaves
-from supple.replay.indices import Uniform
 from tests.support.agents import tiny, trainer_of
 from tests.support.envs import UNIT, Sampled
 
@@ -30,13 +29,3 @@ def test_batches_gathered_one_by_one_in_c_are_those_gathered_together(settings):
             agent.add_demonstrations([{"observations": observations, **steps}])
         compiled, eager = (leaves(tuple(trainer_of(agent).replay.sample(3))) for agent in agents)
         torch.testing.assert_close(compiled, eager)
-
-
-@pytest.mark.parametrize("overlap", [False, True])
-def test_indices_that_want_them_get_the_errors_of_each_update_of_the_critics(overlap, monkeypatch):
-    errors = []
-    monkeypatch.setattr(Uniform, "wants_errors", True)
-    monkeypatch.setattr(Uniform, "take_errors", lambda self, error: errors.append(error))
-    tiny(Sampled, overlap=overlap, critic={"delay": 2}).learn(32)
-    assert [error.shape for error in errors] == [(16,)] * 3
-    assert all((error > 0).all() for error in errors)

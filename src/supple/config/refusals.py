@@ -119,6 +119,11 @@ REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
         "`replay.hindsight` relabels single steps, and memory learns from sequences. Use `history` in place of memory.",
     ),
     (
+        lambda c, env: c.replay.priority and c.replay.hindsight,
+        "A step's error differs for each new goal, so it has no one priority. Set `replay.priority` or "
+        "`replay.hindsight` to 0.",
+    ),
+    (
         lambda c, env: c.recurrent.read_history and c.history == 1,
         "`recurrent.read_history` needs a `history` of 2 or more.",
     ),

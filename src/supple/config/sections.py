@@ -151,6 +151,10 @@ class Replay(Section):
     """Where replay lives. Unset: on the learner's device."""
     recency: NonNegative = 0.0
     """Sample with a density of (position from oldest to newest) to this power. 0 is uniform."""
+    priority: Annotated[NonNegative, Field(le=2)] = 0.0
+    """Prioritised replay: sample with odds of the critics' last error to this power. 0 is off; try 0.6."""
+    importance: Fraction = 0.5
+    """With `priority`: the exponent of the importance weights. 1 removes all of its bias."""
     demo_fraction: Fraction = 0.5
     """The share of each batch that comes from demonstrations, once there are any."""
     hindsight: Fraction = 0.0

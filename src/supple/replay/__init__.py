@@ -56,23 +56,26 @@ class Replay:
         self.buffer = ReplayBuffer(groups.layout(), actions.size, self.settings.capacity, envs, device)
         self.demonstrations = Demonstrations(self.buffer, config)
         self.random = Random(config.seed, "replay", device)
-        self.indices, self._demo_indices = make_indices(config), Uniform(config.history)  # no demonstration is older
         self._batches = Batches(self.buffer, config)
         share, draws = self.settings.hindsight, self.settings.hindsight_draws
         self.hindsight = Hindsight(share, draws) if share else None
         self.shifts = Shifts(groups, config.images.shift)
         self.symmetry = Symmetry(groups, actions, config, device) if config.symmetry else None
 
-        rows_each = (1 + len(config.symmetry)) * (config.recurrent.length if config.recurrent.memory else 1)
-        self.samples = config.batch_size // rows_each  # drawn for each batch
+        self.length = config.recurrent.length if config.recurrent.memory else 1  # rows of a sample
+        self.samples = config.batch_size // ((1 + len(config.symmetry)) * self.length)  # drawn for each batch
+        self.indices = make_indices(config, self.buffer, self.samples)
+        self._demo_indices = Uniform(config.history)  # no demonstration is older
         batch_bytes = 2 * config.batch_size * config.history * self.buffer.bytes_per_step
-        self.batches_at_once = max(BYTES_SAMPLED_AT_ONCE // batch_bytes, 1)
+        self.batches_at_once = 1 if self.wants_errors else max(BYTES_SAMPLED_AT_ONCE // batch_bytes, 1)
+        self._take_errors = accelerator.compile(self._hand_to_indices, "Sampling", can=device.type == "cpu")
         self._compiled = accelerator.compile(self._gather, "Sampling", can=device.type == "cpu" and not share)
         self._compiled_for = self.demonstrations.buffer
 
     def add(self, transition: Transition, envs: slice | None = None) -> None:
         """A step of all environments, or of those in `envs`."""
         self.buffer.add(transition, envs)
+        self.indices.follow(self.buffer, transition.real, envs)
 
     def cut(self, where: Tensor) -> None:
         """The next observation of these environments does not follow from their last."""
@@ -101,7 +104,13 @@ class Replay:
 
     def take_errors(self, batch: Batch, error: Tensor) -> None:
         """If it `wants_errors`, this follows each update of the critics, with their error on each row of its batch."""
-        self.indices.take_errors(error)
+        if (own := self._shares()[0]).indices is self.indices:
+            self._take_errors(error.to(self.buffer.device), batch.weight.to(self.buffer.device), own.size)
+
+    def _hand_to_indices(self, error: Tensor, weight: Tensor, samples: int) -> None:
+        """A sample's error is the mean over its mirror images and the steps of its sequence."""
+        error, counts = (x.view(-1, self.samples, self.length)[:, :samples] for x in (error, weight > 0))
+        self.indices.take_errors(self.buffer, (error * counts).sum((0, 2)) / counts.sum((0, 2)))
 
     def _shares(self) -> list[_Share]:
         shown = round(self.settings.demo_fraction * self.samples) if self.demonstrations.used else 0
@@ -109,11 +118,13 @@ class Replay:
         return [share for share in (_Share(*own, self.samples - shown), _Share(*demos, shown)) if share.size]
 
     def _gather(self, draws: Draws, count: int) -> Batch:
-        """`count` batches in one. It draws nothing, reads nothing back and changes nothing."""
-        parts = [
-            batches.at(*indices.locate(batches.buffer, numbers))
-            for (batches, indices, _), numbers in zip(self._shares(), draws.shares, strict=True)
-        ]
+        """`count` batches in one. It draws nothing and reads nothing back."""
+        parts = []
+        for (batches, indices, _), numbers in zip(self._shares(), draws.shares, strict=True):
+            part = batches.at(*indices.locate(batches.buffer, numbers))
+            parts.append(
+                part._replace(weight=indices.weigh(batches.buffer, part.weight.view(-1, self.length)).flatten())
+            )
         return self.shifts.augment(_joined(parts, count), draws.shifts)
 
     def _relabelled(self, count: int) -> Batch:
@@ -131,7 +142,7 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         shown = self.demonstrations.state_dict() if self.demonstrations.used else None
-        return {"ring": self.buffer.state_dict(), "demonstrations": shown}
+        return {"ring": self.buffer.state_dict(), "demonstrations": shown, "priorities": self.indices.state_dict()}
 
     def load(self, stored: Sequence[Stored], own: Stored | None, rank: int, ranks: int) -> bool:
         """From what each rank stored. Without one that is this rank's `own`, the steps are dealt out anew.
@@ -141,10 +152,12 @@ class Replay:
         for state, read in stored:
             if state.get("demonstrations"):
                 self.demonstrations.load(state["demonstrations"], read(FIRST_DEMONSTRATION, 2 * FIRST_DEMONSTRATION))
-        if own is not None:
-            return self.buffer.load(own.state["ring"], own.read_chunks(0, FIRST_DEMONSTRATION))
-        self.buffer.load_several([(state["ring"], read(0, FIRST_DEMONSTRATION)) for state, read in stored], rank, ranks)
-        return False
+        if own is None:
+            rings = [(state["ring"], read(0, FIRST_DEMONSTRATION)) for state, read in stored]
+            self.buffer.load_several(rings, rank, ranks)
+        is_in_place = own is not None and self.buffer.load(own.state["ring"], own.read_chunks(0, FIRST_DEMONSTRATION))
+        self.indices.load(self.buffer, own.state.get("priorities") if own and is_in_place else None)
+        return is_in_place
 
 
 def _joined(parts: list[Batch], count: int) -> Batch:
