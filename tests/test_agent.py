@@ -89,15 +89,25 @@ class Scores(Constant):
 
 def test_the_best_policy_and_stop_at_return_go_by_evaluations(tmp_path):
     settings = {"eval_every": 10, "eval_episodes": 1, "stop_at_return": 7, "run_dir": tmp_path}
-    agent = tiny(Constant(), eval_env=Scores([1, 5, 3, 7]), **settings).learn(30)
+    agent = tiny(Constant(), eval_env=Scores([1, 5, 3, 9, 0, 7, 7, 7, 7]), **settings).learn(40)
     best, latest = supple.load_policy(tmp_path, best=True), supple.load_policy(tmp_path)
-    assert (best.step_count, best.score, latest.step_count, latest.score) == (20, 5, 30, 3)
-    assert agent.learn(1000).step_count == supple.load_policy(tmp_path).step_count == 40
+    assert (best.step_count, best.score, latest.step_count, latest.score) == (20, 5, 40, 4.5)
+    assert agent.learn(1000).step_count == supple.load_policy(tmp_path).step_count == 50
 
 
-def test_without_evaluation_they_go_by_recent_training_episodes(tmp_path):
-    agent = tiny(Scores([9, 0, 0, 1, 5, 6, 9]), eval_episodes=2, stop_at_return=5, run_dir=tmp_path).learn(100)
-    assert (agent.step_count, supple.load_policy(tmp_path, best=True).score) == (6, 5.5)
+def test_without_evaluation_they_go_by_training_episodes_that_began_after_warm_up(tmp_path):
+    returns = [9] * 20 + [0, 9, 9, 9, 9, 0]
+    agent = tiny(Scores(returns), eval_episodes=2, stop_at_return=5, log_every=1, run_dir=tmp_path).learn(100)
+    assert (agent.step_count, supple.load_policy(tmp_path, best=True).score) == (25, 9)
+    assert agent.metrics["rollout/score"] == [0, 4.5, 6, 6.75, 9]
+
+
+def test_a_score_above_the_target_that_was_not_confirmed_does_not_finish_a_resumed_run(tmp_path):
+    settings = {"eval_every": 10, "eval_episodes": 2, "stop_at_return": 7, "run_dir": tmp_path, "steps": 20}
+    settings["resume_episodes"] = True
+    with tiny(Constant(), eval_env=Scores([0, 15]), **settings) as agent:
+        assert agent.learn(10).policy.score == 7.5
+    assert tiny(Constant(), eval_env=Scores([0, 0]), resume=True, **settings).learn().step_count == 20
 
 
 def test_evaluating_with_no_second_copy_borrows_the_instance_and_cuts_its_episode():

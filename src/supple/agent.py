@@ -182,8 +182,7 @@ class Agent:
         more = Config(steps=steps).steps
         goal = self.config.steps if more is None else self.step_count - self._trainer.clock.surplus + more
         assert goal is not None
-        score, enough = self.policy.score, self.config.stop_at_return
-        if more is None and score is not None and enough is not None and score >= enough:
+        if more is None and self._state.logger.has_reached:
             goal = min(goal, self.step_count)  # so that a requeued job does not take up a finished run
         with self._threads():
             self._loop.learn(goal)

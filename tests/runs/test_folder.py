@@ -119,7 +119,7 @@ def test_a_best_policy_that_is_newer_than_the_checkpoint_survives_a_resume(tmp_p
         def reward(self, action):
             return Paying.pay
 
-    agent = tiny(Paying, run_dir=tmp_path, log_every=10, eval_episodes=1, callbacks=[At(15, crash)])
+    agent = tiny(Paying, run_dir=tmp_path, log_every=10, eval_episodes=1, learning_starts=0, callbacks=[At(15, crash)])
     with agent, pytest.raises(KeyboardInterrupt):
         agent.learn(100)
     Paying.pay = 1.0

@@ -42,3 +42,9 @@ def test_a_users_code_gets_only_one_more_copy(own_code, monkeypatch):
     monkeypatch.setattr(CartPoleEnv, "__init__", lambda *arguments: made.append(1) or make(*arguments))
     tiny(**{"env": "CartPole-v1"} | own_code, num_envs=4, eval_every=40, eval_episodes=3).learn(40)
     assert len(made) == 5
+
+
+def test_envpools_episodes_run_side_by_side_too():
+    pytest.importorskip("envpool")
+    agent = tiny("envpool:CartPole-v1", num_envs=4, eval_every=40, eval_episodes=3).learn(40)
+    assert agent._state.evaluator.side_by_side.spaces.num_envs == 3

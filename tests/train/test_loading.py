@@ -181,8 +181,8 @@ def test_a_run_that_reached_its_return_stays_finished(tmp_path):
 
     for _ in range(2):
         with make() as agent:
-            assert agent.learn().step_count == 10
-    assert make().learn(3).step_count == 13
+            assert agent.learn().step_count == 40
+    assert make().learn(3).step_count == 43
 
 
 def offset(env):

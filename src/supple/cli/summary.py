@@ -28,8 +28,7 @@ def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
         run_dir = saver.folder.path
     score, seconds = agent.policy.score, agent.metrics.get("time/time_elapsed", [0])[-1]
     if as_json:
-        target = agent.config.stop_at_return
-        reached = None if target is None else score is not None and score >= target
+        reached = None if agent.config.stop_at_return is None else agent._state.logger.has_reached
         summary = {"run_dir": str(run_dir), "steps": agent.step_count, "seconds": seconds, "mean_return": score}
         print(json.dumps(summary | {"reached_target": reached}))
     else:

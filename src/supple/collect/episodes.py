@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from supple.config import Config
 from supple.envs.info import find_success, look_up
 from supple.errors import SettingError, warn
 
@@ -48,10 +49,13 @@ class _Pending(NamedTuple):
 class Episodes:
     """Steps on a GPU wait in a list and are read back together, so that the loop need not wait at each."""
 
-    def __init__(self, envs: int, fields: tuple[str, ...], log_info: tuple[str, ...], window: int) -> None:
-        self.fields, self.log_info = fields, log_info  # the fields are those whose soundness a table holds
+    def __init__(self, envs: int, fields: tuple[str, ...], config: Config, ranks: int) -> None:
+        self.fields, self.log_info = fields, config.log_info  # the fields are those whose soundness a table holds
         self.returns, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
-        self.recent: deque[tuple[float, int, float | None]] = deque(maxlen=max(WINDOW, window))
+        self.recent: deque[tuple[float, int, float | None]] = deque(maxlen=WINDOW)
+        # The returns that stand for the policy. Environments whose episodes end together all count.
+        self.scored: deque[float] = deque(maxlen=max(2 * config.eval_episodes, envs))
+        self.warm_up, self.stride = max(config.learning_starts, config.random_steps or 0), envs * ranks
         self.count = self.dropped = 0
         self.info_sums: dict[str, list[float]] = {}
         self.pending: list[_Pending] = []
@@ -109,6 +113,8 @@ class Episodes:
             episode = Episode(envs.start + env, float(returns[env]), int(lengths[env]), success_of(success, env))
             self.ended.append(episode)
             self.recent.append((episode.episode_return, episode.length, episode.success))
+            if step.step_count - episode.length * self.stride >= self.warm_up:
+                self.scored.append(episode.episode_return)
         self.count += len(ended)
         returns[ended], lengths[ended] = 0, 0
 
@@ -130,14 +136,11 @@ class Episodes:
     def forget(self, envs: Any) -> None:
         self.returns[envs], self.lengths[envs] = 0, 0
 
-    def mean_return(self, episodes: int) -> float | None:
-        return float(np.mean([entry[0] for entry in list(self.recent)[-episodes:]])) if self.recent else None
-
     def take_metrics(self) -> dict[str, float]:
         metrics = {f"info/{key}": total / count for key, (total, count) in self.info_sums.items() if count}
         self.info_sums = {}
         if self.recent:
-            returns, lengths, successes = zip(*list(self.recent)[-WINDOW:], strict=True)
+            returns, lengths, successes = zip(*self.recent, strict=True)
             metrics |= {"rollout/ep_rew_mean": float(np.mean(returns)), "rollout/ep_len_mean": float(np.mean(lengths))}
             if known := [success for success in successes if success is not None]:
                 metrics["rollout/success_rate"] = float(np.mean(known))
@@ -146,10 +149,12 @@ class Episodes:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("recent", "count", "dropped", "info_sums", "returns", "lengths")}
+        names = ("recent", "scored", "count", "dropped", "info_sums", "returns", "lengths")
+        return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.recent.extend(state["recent"])
+        self.scored.extend(state["scored"])
         self.count, self.dropped, self.info_sums = state["count"], state["dropped"], state["info_sums"]
         if state["returns"].shape == self.returns.shape:
             self.returns, self.lengths = state["returns"].copy(), state["lengths"].copy()

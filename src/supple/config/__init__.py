@@ -105,7 +105,7 @@ class Config(Section):
     schedule_steps: Annotated[Count | None, Fact.IS_DECIDED_ONCE] = None
     """Length of the learning-rate schedules. Unset: `steps`, as it was when the run began."""
     stop_at_return: Number | None = None
-    """Stop at the first evaluation whose mean return reaches this."""
+    """Stop once the mean return has reached this, and further episodes confirm it."""
     seed: Annotated[Steps, Fact.IN_POLICY] = 1
     """Seeds the weights, the environments and every random draw."""
     label: Annotated[Text | None, Fact.MAY_DIFFER_BY_RANK, Fact.IN_POLICY] = None

@@ -7,6 +7,7 @@ STEP = "time/total_timesteps"
 SECONDS = "time/time_elapsed"
 EVALUATION_RETURN = "eval/mean_reward"
 TRAINING_RETURN = "rollout/ep_rew_mean"
+TRAINING_SCORE = ("rollout/score", "rollout/score_error", "rollout/score_episodes")
 
 EDGE_MASS_WARNING = 0.1
 

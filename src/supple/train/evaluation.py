@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
+from itertools import chain, count
 from typing import Any
 
 from supple.collect.local import Local
 from supple.collect.manual import Manual
 from supple.collect.rollouts import Cancelled, Evaluation, evaluate
 from supple.collect.source import Source
+from supple.data import derive_seed
 from supple.envs.adapter import Adapter
-from supple.envs.copies import Copies
 from supple.envs.goals import goal_method
 from supple.envs.sources import is_shipped_id
 from supple.errors import EnvError
 from supple.policy import Policy
 from supple.replay.hindsight import NO_COMPUTE_REWARD, Hindsight
 from supple.train.resolve import Setup, open_for_evaluation
+from supple.train.score import Verdict, judge
 
 _NO_JUDGE_BESIDE_WORKERS = (
     "`replay.hindsight` calls `compute_reward` in the learner's process, and all environments are in workers. "
@@ -39,20 +41,29 @@ class Evaluator:
             return evaluate(self.policy, second, episodes, seed, deterministic)
         return self.source.evaluate(self.policy, episodes, seed, deterministic)
 
-    def evaluate_periodically(self, seed: int, is_cancelled: Callable[[], bool]) -> Evaluation | None:
+    def judge(self, best: float | None, may_confirm_best: bool, is_cancelled: Callable[[], bool]) -> Verdict | None:
+        """The periodic evaluation, and what it takes to confirm it. None where it was cancelled."""
+        config, envs = self.config, self._for_periodic_use()
+        first = derive_seed(config.seed, "periodic", self.source.clock.now)
+        seeds = chain([first], (derive_seed(first, "confirmation", index) for index in count()))
+
+        def play() -> Evaluation:
+            return evaluate(self.policy, envs, config.eval_episodes, next(seeds), is_cancelled=is_cancelled)
+
+        with suppress(Cancelled):
+            return judge(play, config.stop_at_return, best, may_confirm_best)
+        return None
+
+    def _for_periodic_use(self) -> Adapter:
         """A call of the policy costs what a simulator's step does, so episodes share it if they may."""
         config, setup = self.config, self.setup
-        copies = min(config.eval_episodes, setup.spaces.num_envs) if isinstance(setup.envs, Copies) else 1
+        copies = min(config.eval_episodes, setup.spaces.num_envs)
         if copies == 1 or setup.eval_envs is not None or config.wrappers or not is_shipped_id(config.env):
             envs = self._second()
-        else:
-            envs = self.side_by_side = self.side_by_side or open_for_evaluation(
-                config.env, setup.spaces, config, copies
-            )
-        assert envs is not None  # or `eval_every` would be 0
-        with suppress(Cancelled):
-            return evaluate(self.policy, envs, config.eval_episodes, seed, is_cancelled=is_cancelled)
-        return None
+            assert envs is not None  # or `eval_every` would be 0
+            return envs
+        self.side_by_side = self.side_by_side or open_for_evaluation(config.env, setup.spaces, config, copies)
+        return self.side_by_side
 
     def evaluate_in(self, env: Any, episodes: int, seed: int, deterministic: bool) -> Evaluation:
         source = self.source

@@ -3,22 +3,22 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 from supple.collect.episodes import Episodes
-from supple.collect.rollouts import Evaluation
 from supple.collect.source import Source
 from supple.errors import FileError, warn
 from supple.policy import BEST
 from supple.runs.folder import RunFolder
 from supple.runs.metrics import History
-from supple.runs.names import EDGE_MASS_WARNING, SECONDS, STEP
+from supple.runs.names import EDGE_MASS_WARNING, SECONDS, STEP, TRAINING_SCORE
 from supple.train.callbacks import Callbacks
 from supple.train.progress import ProgressBar
+from supple.train.score import Score, Verdict
 from supple.train.stop import Stop
 from supple.train.trainer import Trainer
 
+SHARE_FOR_BEST = 0.1  # of the training steps, as many may be spent on confirming records
 _COUNTS = ("time/episodes", "rollout/dropped_steps", "workers/restarts")
 
 
@@ -28,10 +28,12 @@ class Logger:
     ) -> None:
         self.trainer, self.source, self.callbacks, self.stop, self.folder = trainer, source, callbacks, stop, folder
         self.config, self.policy, self.ranks = trainer.config, trainer.policy, trainer.ranks
-        fields = trainer.soundness.fields
-        self.episodes = Episodes(trainer.spaces.num_envs, fields, self.config.log_info, self.config.eval_episodes)
+        self.episodes = Episodes(trainer.spaces.num_envs, trainer.soundness.fields, self.config, self.ranks.size)
         self.history = History()
+        self.score: Score | None = None
+        self.is_doubted = False  # whatever the score, it has not been shown to reach `stop_at_return`
         self.best: float | None = None
+        self.spent_on_best = 0
         self.waiting: dict[str, float] = {}  # for the next row
         self.logged_step = 0
         self.seconds = 0.0  # of training, over all processes that have worked on the run
@@ -53,16 +55,35 @@ class Logger:
         for episode in ended:
             self.callbacks.emit("on_episode", episode)
         # Several ranks go by the episodes of all, when they log.
-        if ended and self.stop.at_return is not None and not self.config.eval_every and self.ranks.size == 1:
-            self.stop.ask_if_enough(self._recent_return())
+        if ended and self.config.stop_at_return is not None and not self.config.eval_every and self.ranks.size == 1:
+            score = self._training_score([self.episodes.scored])
+            if score is not None and self._shows_target(score):
+                self._take_score(score, has_reached=True, may_be_best=True)
 
-    def _recent_return(self) -> float | None:
-        enough = self.episodes.count >= self.config.eval_episodes
-        return self.episodes.mean_return(self.config.eval_episodes) if enough else None
+    def _training_score(self, returns_by_rank: Sequence[Sequence[float]]) -> Score | None:
+        returns = [value for own in returns_by_rank for value in own]
+        return Score.of(returns) if returns else None
 
-    def add_evaluation(self, result: Evaluation) -> None:
-        self.waiting |= result.metrics()
-        self._score(result.mean_return)
+    def _shows_target(self, score: Score) -> bool:
+        """Of training episodes, as many as an evaluation has raise the hope, and as many again confirm it."""
+        target = self.config.stop_at_return
+        return target is not None and score.episodes >= 2 * self.config.eval_episodes and score.at_least >= target
+
+    @property
+    def has_reached(self) -> bool:
+        target, score = self.config.stop_at_return, self.policy.score
+        return target is not None and score is not None and score >= target and not self.is_doubted
+
+    def stakes(self) -> tuple[float | None, bool]:
+        """The score to beat, and whether steps may be spent on a close call."""
+        now, steps = self.source.clock.now, self.config.steps
+        is_affordable = self.spent_on_best <= SHARE_FOR_BEST * now or (steps is not None and now >= steps)
+        return self.best, self.folder is not None and is_affordable
+
+    def add_verdict(self, verdict: Verdict) -> None:
+        self.waiting |= verdict.evaluation.metrics()
+        self.spent_on_best += verdict.spent_on_best
+        self._take_score(verdict.score, verdict.has_reached, verdict.may_be_best)
 
     def log(self) -> None:
         """Adds a row. Without evaluations, the recent training episodes are the policy's score."""
@@ -70,12 +91,11 @@ class Logger:
         self.settle_episodes()
         updater.check_divergence()
         metrics = self.callbacks.take_metrics() | self.episodes.take_metrics() | updater.metrics(step)
-        own = (metrics | self.source.take_metrics(), self._recent_return())
+        own = (metrics | self.source.take_metrics(), list(self.episodes.scored))
         rows, returns = zip(*self.ranks.gather(own), strict=True)
-        if not self.config.eval_every and None not in returns:
-            self._score(fmean(returns))
-            if self.ranks.size > 1:
-                self.stop.ask_if_enough(fmean(returns))
+        if not self.config.eval_every and (score := self._training_score(returns)):
+            self.waiting |= dict(zip(TRAINING_SCORE, score, strict=True))
+            self._take_score(score, self._shows_target(score), score.episodes >= self.config.eval_episodes)
         self._add_row(step, _pooled(rows))
         for sums in updater.sums().values():
             sums.zero_()
@@ -85,18 +105,21 @@ class Logger:
             self.log()
 
     def show(self, bar: ProgressBar) -> None:
-        latest = self.policy.score if self.config.eval_every else None
-        bar.show(self.source.clock.now, self.episodes.mean_return(self.config.eval_episodes), latest)
+        evaluated = self.score if self.config.eval_every else None
+        bar.show(self.source.clock.now, self._training_score([self.episodes.scored]), evaluated)
 
-    def _score(self, mean_return: float) -> None:
-        if not math.isfinite(mean_return):
+    def _take_score(self, score: Score, has_reached: bool, may_be_best: bool) -> None:
+        if not math.isfinite(score.mean):
             return
-        self.policy.score = mean_return
-        if self.best is None or mean_return > self.best:
+        self.score, self.policy.score = score, score.mean
+        self.is_doubted = self.config.stop_at_return is not None and not has_reached
+        if has_reached:
+            self.stop.ask()
+        if may_be_best and (self.best is None or score.mean > self.best):
             try:
                 if self.folder is not None:
                     self.policy.save(self.folder.own_path() / BEST)
-                self.best = mean_return
+                self.best = score.mean
             except FileError as error:
                 warn(f"{error} Training goes on.")
 
@@ -118,15 +141,17 @@ class Logger:
                 "are cut off. Set reward_scale='auto', or widen `critic.support`."
             )
 
-    _SAVED = ("best", "waiting", "logged_step", "seconds", "logged_seconds")
+    _SAVED = ("best", "is_doubted", "spent_on_best", "waiting", "logged_step", "seconds", "logged_seconds")
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in self._SAVED}
-        return own | {"score": self.policy.score, "history": self.history.state_dict()}
+        score = {"score": self.policy.score, "score_in_full": self.score and list(self.score)}
+        return own | score | {"history": self.history.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self._SAVED})
         self.policy.score = state["score"]
+        self.score = state["score_in_full"] and Score(*state["score_in_full"])
         self.history.load_state_dict(state["history"])
 
 

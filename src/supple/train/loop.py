@@ -1,7 +1,6 @@
 """The one loop: collect, store, update, and then do what is due. Users who own their loop call its parts."""
 
 from supple.collect.source import Arrival
-from supple.data import derive_seed
 from supple.train.callbacks import StepEvent
 from supple.train.hint import CopiesHint
 from supple.train.lifecycle import learning
@@ -69,15 +68,12 @@ class Loop:
 
     def _evaluate(self) -> bool:
         """False where a signal has cut it short."""
-        seed = derive_seed(self.config.seed, "periodic", self.clock.now)
-        result = self.trainer.ranks.on_first(
-            lambda: self.state.evaluator.evaluate_periodically(seed, self.stop.has_signal)
-        )
-        if result is None:
+        stakes = self.logger.stakes()
+        verdict = self.trainer.ranks.on_first(lambda: self.state.evaluator.judge(*stakes, self.stop.has_signal))
+        if verdict is None:
             return False
-        self.logger.add_evaluation(result)
-        self.callbacks.emit("on_evaluation", result)
-        self.stop.ask_if_enough(result.mean_return)
+        self.logger.add_verdict(verdict)
+        self.callbacks.emit("on_evaluation", verdict.evaluation)
         return True
 
 

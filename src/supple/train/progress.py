@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from supple.terminal import Forgiving
+from supple.train.score import Score
 
 REDRAW_SECONDS, LINE_SECONDS = 0.2, 15.0
 
@@ -44,17 +45,13 @@ class ProgressBar:
             LINE_SECONDS if self.bar.disable else REDRAW_SECONDS
         )
 
-    def show(self, step: int, train_return: float | None, eval_return: float | None) -> None:
+    def show(self, step: int, train_return: Score | None, eval_return: Score | None) -> None:
         if not self.enabled:
             return
         (then, earlier), self.shown_at = self.marks[0], time.monotonic()
         self.marks.append((self.shown_at, step))
         rate = (step - earlier) / max(self.shown_at - then, 1e-9)
-        returns = [
-            f"{name} {value:,.1f}"
-            for name, value in (("return", train_return), ("eval", eval_return))
-            if value is not None
-        ]
+        returns = [f"{name} {score}" for name, score in (("return", train_return), ("eval", eval_return)) if score]
         left = [f"{self.at_most}{timedelta(seconds=round(max(self.goal - step, 0) / rate))} left"] if rate else []
         text = "  ".join([f"{step:,}/{self.goal:,} steps", *returns, f"{rate:,.0f} steps/s", *left])
         if self.bar.disable:

@@ -31,7 +31,7 @@ class TrainingState:
         self.manual = Manual(trainer.explorer, trainer.clock, self.config.random_steps or 0)
         self.source = _own_source(setup, trainer) or self.manual
         self.schedule = make_schedule(self.source, trainer, callbacks)
-        self.stop = Stop(self.ranks, self.config.stop_at_return)
+        self.stop = Stop(self.ranks)
         self.logger = Logger(trainer, self.source, callbacks, self.stop, folder if self.ranks.is_first else None)
         self.evaluator = Evaluator(setup, self.source, trainer.policy)
         callbacks.run = Run(trainer, self.source, self.stop)

@@ -5,18 +5,14 @@ from supple.train.signals import StopSignals
 
 
 class Stop:
-    def __init__(self, ranks: Ranks, at_return: float | None) -> None:
-        self.ranks, self.at_return = ranks, at_return
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
         self.is_asked = self.is_agreed = False  # by this rank, and by all
         self.signals = StopSignals(is_alone=ranks.size == 1)
 
     def ask(self) -> None:
         self.is_asked = True
         self.is_agreed |= self.ranks.size == 1
-
-    def ask_if_enough(self, score: float | None) -> None:
-        if score is not None and self.at_return is not None and score >= self.at_return:
-            self.ask()
 
     def has_signal(self) -> bool:
         return self.signals.received is not None
