@@ -1,8 +1,8 @@
 """Kills a run again and again with SIGKILL, resumes it each time, and compares it with a run left alone.
 
-    python -m benchmarks.soak [--kills 100] [--seed 0]
+    python -m benchmarks.soak [--kills 1000] [--seed 0]
 
-Each life of the run is a fork of this process, so PyTorch is imported once.
+Each life of the run is a fork of this process, so PyTorch is imported once. It runs natively, from a warm cache.
 """
 
 import csv
@@ -25,7 +25,7 @@ from supple.replay import buffer
 from supple.train.saving import Saver
 
 RESULTS = Path(__file__).parent / "results"
-STEPS_A_KILL = 120
+STEPS_A_KILL = 40
 SETTINGS = {
     "env_kwargs": {"max_episode_steps": 47},
     "num_envs": 4,
@@ -35,13 +35,13 @@ SETTINGS = {
     "actor": {"hidden": (16, 16), "schedule": "cosine"},
     "critic": {"hidden": (16, 16)},
     "replay": {"capacity": 3000},  # so that it wraps
-    "log_every": 30,
-    "checkpoint_every": 100,
-    "eval_every": 500,
+    "log_every": 200,
+    "checkpoint_every": 60,
+    "eval_every": 1000,
     "eval_episodes": 1,
     "device": "cpu",
-    "threads": 1,
-    "compile": False,
+    "threads": 2,
+    "compile": True,
     "progress": False,
 }
 PHASES = ("resuming", "training", "saving")
@@ -85,6 +85,7 @@ class Life(supple.Callback):
         options = {"run_dir": self.run_dir, "resume": True, "callbacks": [self], "steps": self.steps}
         with Agent("Pendulum-v1", "sprint", **options, **SETTINGS) as agent:
             agent.learn()
+        assert not agent._trainer.updater.compiled.uses_pytorch
 
     def end(self, expected: int) -> None:
         self.process.join()
@@ -106,13 +107,15 @@ def outcome(run_dir: Path) -> dict[str, object]:
     }
 
 
-def main(kills: int = 100, seed: int = 0, out: Path = RESULTS / "soak.json") -> None:
+def main(kills: int = 1000, seed: int = 0, out: Path = RESULTS / "soak.json") -> None:
     torch.set_num_threads(1)  # a thread pool does not survive a fork
-    rng, margin = random.Random(seed), 1000
+    rng, margin = random.Random(seed), 2000
     steps = kills * STEPS_A_KILL + margin
     with tempfile.TemporaryDirectory() as folder:
         alone, killed = Path(folder, "alone"), Path(folder, "killed")
-        Agent("Pendulum-v1", "sprint", run_dir=Path(folder, "imports"), steps=1, **SETTINGS).close()
+        Agent("Pendulum-v1", "sprint", run_dir=Path(folder, "imports"), steps=steps, **SETTINGS | {"threads": 1}).learn(
+            200
+        ).close()
         life = Life(alone, steps)
         life.end(0)
         save_seconds, landed, left_files = life.save_seconds.value, Counter(), 0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from supple.export import onnx
 from supple.machine import find_device
 from supple.nets.actors import Actor
 from supple.nets.budget import no_larger_than
+from supple.paths import user_path
 from supple.spaces import ActionMap, Spaces
 
 KIND = "supple policy"
@@ -77,6 +78,15 @@ class Policy(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._compile()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and `cpu` come through here, and what is no weight has to follow."""
+        super()._apply(fn, recurse)
+        if (device := self.actor.head.weight.device) != self.device:
+            self.device, self.random = device, Random(self.config.seed, "predict", device)
+            self._accelerator = Accelerator(device, enabled=self._accelerator.enabled)
+            self._compile()
+        return self
 
     def forward(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For a batch of tensors: the action, in the environment's units and shape, and the next state."""
@@ -139,7 +149,7 @@ class Policy(nn.Module):
             "step": self.step_count,
             "score": self.score,
         }
-        storage.save_file(Path(path), KIND, self.actor.state_dict(), content)
+        storage.save_file(user_path(path), KIND, self.actor.state_dict(), content)
 
     def export_onnx(self, path: str | PathLike[str], *, metadata: Mapping[str, Any] | None = None) -> float:
         """Writes the deterministic policy as one ONNX file, once ONNX Runtime has been seen to act as `predict` does.
@@ -158,7 +168,7 @@ class Policy(nn.Module):
         # Tracing swaps a module's weights, and an agent may be learning with these.
         twin = Policy(copy.deepcopy(self.actor).cpu(), self.spaces, self.config)
         model, gap = onnx.checked_model(twin, twin.advance, twin.actor.encoder, twin.actions, properties)
-        storage.write_atomically(Path(path), model)
+        storage.write_atomically(user_path(path), model)
         return gap
 
 
@@ -181,7 +191,7 @@ def load_policy(
 
     A policy with the user's own modules needs `trust_code`, or the classes again: `actor={"encoder": MyEncoder}`.
     """
-    file = policy_file(Path(path), best)
+    file = policy_file(user_path(path), best)
     tensors, content = storage.load_file(file, KIND)
     with storage.reading(file):
         config = from_stored(content["settings"], overrides, trust_code=trust_code)

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+import supple
 from supple.cli import COMMANDS, main
 from supple.terminal import Forgiving
+from tests.support.agents import tiny
 from tests.support.durability import python
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX's rights, devices and pipes")
@@ -43,6 +45,15 @@ def test_a_tilde_is_the_home_folder(tmp_path):
     assert main(["report", "~/x", "~/y", "--csv=~/both.csv"]) == 0
     assert sorted(path.name for path in (tmp_path / "home").iterdir()) == ["both.csv", "x", "y"]
     assert not list((tmp_path / "here").iterdir())
+
+
+def test_a_tilde_is_the_home_folder_in_python_too(tmp_path):
+    agent = tiny("Pendulum-v1", run_dir="~/run").learn(2)
+    agent.save("~/saved")
+    agent.policy.save(f"~/{'p' * 255}")
+    assert supple.Agent.load("~/saved").step_count == supple.load_policy(f"~/{'p' * 255}").step_count == 2
+    tiny("Pendulum-v1", init_from="~/run")
+    assert (len(list((tmp_path / "home").iterdir())), list((tmp_path / "here").iterdir())) == (3, [])
 
 
 @pytest.mark.parametrize("line", USES)

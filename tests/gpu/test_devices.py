@@ -1,5 +1,6 @@
 """The GPU path. `make gpu` runs these on CUDA. Elsewhere they run eagerly, on a pretend device."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 from gymnasium import spaces
 
 import supple
+from supple.cli import main
 from tests.support import simulators as sim
 from tests.support.agents import tiny, trainer_of, weights
 from tests.support.envs import Sampled
@@ -118,10 +120,8 @@ def test_a_wait_would_be_caught():
                 ("arrays", "cpu", "cuda"),
                 ("cuda", "cpu", "cuda"),
                 ("cuda", "cuda", "cuda"),
+                ("cuda", "cpu", "cpu"),
             ]
-        ),
-        pytest.param(
-            "cuda", "cpu", "cpu", marks=[pytest.mark.gpu, pytest.mark.xfail(reason="the policy stays behind")]
         ),
     ],
 )
@@ -161,6 +161,32 @@ def test_single_environments_may_give_cuda_tensors(learner, tmp_path):
     plain = tiny(Sampled, **settings).learn(40)
     torch.testing.assert_close(weights(resumed), weights(plain))
     assert resumed.evaluate(2).returns == pytest.approx(plain.evaluate(2).returns)
+
+
+def on_cuda():
+    return sim.TensorEnv("cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [[], ["--device", "cuda"]])
+def test_the_command_scores_a_policy_in_a_simulator_on_the_gpu(tmp_path, capsys, flags):
+    tiny(on_cuda, device="cuda").policy.save(tmp_path / "policy.safetensors")
+    assert main(["eval", str(tmp_path), "--trust-code", "--episodes", "6", "--json", *flags]) == 0
+    assert sorted(json.loads(capsys.readouterr().out)["lengths"]) == sorted(2 * sim.LENGTHS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"history": 2}])
+def test_a_policy_moves_between_devices_and_answers_where_it_is_asked(tmp_path, settings):
+    tiny(sim.TensorEnv(), **settings).policy.save(tmp_path / "policy.safetensors")
+    policy = supple.load_policy(tmp_path)
+    expected, state = policy.predict(PROBE)
+    for move, place in ((lambda: policy.to("cuda"), "cuda"), (policy.cpu, "cpu"), (policy.cuda, "cuda")):
+        assert move().device.type == place
+        np.testing.assert_allclose(policy.predict(PROBE)[0], expected, atol=1e-5)
+        for device in ("cpu", "cuda"):
+            action, state = policy.predict(torch.tensor(PROBE, device=device), state, deterministic=False)
+            assert action.device.type == device
 
 
 @devices

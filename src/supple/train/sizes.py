@@ -1,17 +1,18 @@
-"""Settings whose networks, batches or workers cannot fit. Each estimate is low, so that none that fits is refused."""
+"""Settings whose networks, batches or workers cannot fit. The estimates are low, so as to let through what fits."""
 
 import math
 from itertools import pairwise
 
 import torch
 
-from supple.config import Config
+from supple.config import Config, Network
 from supple.memory import refuse_if_too_large
 from supple.spaces import Groups
 
 FLOAT = 4  # bytes
 COPIES_OF_A_WEIGHT = 4  # itself, its gradient and Adam's two moments
-COPIES_OF_A_UNIT = 2  # its value and its gradient
+# For each sample. The peaks of `sac`, `sprint` and `tqc` on a CPU lie a tenth to a fifth above these.
+COPIES_OF_A_UNIT, COPIES_OF_A_NORMALISED_UNIT, COPIES_OF_A_PAIR_OF_QUANTILES = 1.5, 3.5, 4
 WORKER = 10**8  # bytes that PyTorch takes in each process
 
 
@@ -31,9 +32,13 @@ def refuse_large_networks(config: Config, groups: Groups, device: torch.device) 
 
 
 def refuse_large_batches(config: Config, groups: Groups, ranks: int, device: torch.device) -> None:
-    actor, critic = _widths(config)
+    critic, (actor_widths, critic_widths) = config.critic, _widths(config)
+    floats = sum(actor_widths) * _copies(config.actor) + critic.count * sum(critic_widths) * _copies(critic)
+    if critic.head == "quantile" and critic.atoms:
+        targets = critic.count * (critic.atoms - critic.drop) if critic.target_rule == "truncated" else critic.atoms
+        floats += critic.count * critic.atoms * targets * COPIES_OF_A_PAIR_OF_QUANTILES
     is_half = config.precision != "float32" and (config.precision, device.type) != ("auto", "cpu")
-    units = (sum(actor) + config.critic.count * sum(critic)) * COPIES_OF_A_UNIT * (FLOAT // 2 if is_half else FLOAT)
+    units = floats * (FLOAT // 2 if is_half else FLOAT)
     observations = 2 * config.history * sum(math.prod(group.shape) * group.dtype.itemsize for group in groups)
     what = f"An update on {config.batch_size:,} samples"
     refuse_if_too_large(what, config.batch_size // ranks * (units + observations), device, "Lower `batch_size`.")
@@ -49,6 +54,10 @@ def _widths(config: Config) -> tuple[list[int], list[int]]:
     actor, critic = ([] if network.network else list(network.hidden) for network in (config.actor, config.critic))
     atoms = 1 if config.critic.head == "scalar" else config.critic.atoms or 1
     return actor, [*critic, atoms * config.critic.discount_heads]
+
+
+def _copies(network: Network) -> float:
+    return COPIES_OF_A_NORMALISED_UNIT if network.norm else COPIES_OF_A_UNIT
 
 
 def _products(widths: list[int]) -> int:

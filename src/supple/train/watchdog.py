@@ -18,16 +18,17 @@ PAUSE = 0.5  # seconds after a second signal, which is often the first one deliv
 NUDGES = 3
 
 _CALLS_THE_USER = ("supple.envs.", "supple.train.callbacks", "supple.collect.rollouts", "supple.collect.workers.pool")
-_SAVES = "supple.train.saving"
+_HAS_TO_FINISH = ("supple.train.saving", "supple.accel")
 
 
 def may_abandon(frame: FrameType | None) -> bool:
-    """Whether it waits for an environment or a callback. Then no update, store or save is half done.
+    """Whether it waits for an environment or a callback. Then no update, store, trace or save is half done.
 
     The stack tells, so that a step need not keep a flag.
     """
     modules = [str(caller.f_globals.get("__name__")) for caller, _ in walk_stack(frame)] if frame else []
-    return _SAVES not in modules and any(module.startswith(_CALLS_THE_USER) for module in modules)
+    waits, is_busy = (any(name.startswith(kind) for name in modules) for kind in (_CALLS_THE_USER, _HAS_TO_FINISH))
+    return waits and not is_busy
 
 
 class Watchdog:
