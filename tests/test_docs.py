@@ -11,6 +11,7 @@ import supple
 from supple.cli import main
 from supple.config import setting_fields
 from tests.support import settings_page
+from tests.support.stand_ins import stand_in_for
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,8 +31,8 @@ def _short_runs(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if re.search("```(python|sh)\n", page.read_text())], ids=lambda page: page.name
 )
-def test_the_examples_of_a_page_run(page):
-    namespace = {"__name__": "example"}
+def test_the_examples_of_a_page_run(page, monkeypatch):
+    namespace = {"__name__": "example"} | stand_in_for(page.name, monkeypatch)
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S):
         if language == "python":
             exec(compile(code, page.name, "exec"), namespace)
@@ -53,6 +54,10 @@ def test_the_quadruped_trains_exports_and_drives(capsys, monkeypatch):
     importlib.import_module("examples.quadruped").main()
     still, driven = (float(error) for error in re.findall(r"errors (\S+) m/s", capsys.readouterr().out))
     assert driven == pytest.approx(still, rel=0.3)  # it has learned nothing yet
+
+
+def test_no_example_hides_from_these_tests():
+    assert [page.name for page in PAGES if re.search(r"```(py|python3|bash|shell)\n", page.read_text())] == []
 
 
 def test_the_settings_page_is_current():

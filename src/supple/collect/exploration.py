@@ -34,7 +34,11 @@ class Explorer:
 
         mix = self.settings.noise
         self.hold_odds = _cumulative([1 / k**2 for k in range(1, self.settings.hold + 1)], device)
-        self.mix_odds = _cumulative([noise.weight for noise in mix], device)
+        self.weights = torch.tensor([noise.weight for noise in mix], device=device)
+        self.fades = torch.tensor([noise.fade or math.inf for noise in mix], device=device)
+        self.is_fading = any(noise.fade for noise in mix)
+        self.reward = torch.zeros(envs, device=device)  # the last one
+        self.news = torch.zeros(envs, device=device)  # how often it has differed from the one before
         # Both action noises are x ← keep·x + scale·ε.
         keep = [1 - noise.theta * noise.dt if noise.kind == "ou" else 0.0 for noise in mix]
         scale = [noise.sigma * {"ou": math.sqrt(noise.dt), "gaussian": 1.0}.get(noise.kind, 0.0) for noise in mix]
@@ -58,7 +62,7 @@ class Explorer:
         state = where_rows(self.starts, 0, self.state) if self.carry.size else self.state
         noise = self._held_noise()
         if len(self.settings.noise) > 1:
-            drawn = torch.bucketize(self.random.uniform(len(noise)), self.mix_odds)
+            drawn = torch.bucketize(self.random.uniform(len(noise)), self.shares().cumsum(0)[:-1])
             self.choice.copy_(torch.where(self.starts, drawn, self.choice))
         if self.carry.size or not at_random:
             action, next_state = self.forward(obs, state, noise)
@@ -79,6 +83,16 @@ class Explorer:
     def took(self, action: Tensor) -> None:
         """This was executed in place of the last action."""
         self.state.copy_(self.carry.remember(self.state, action.to(self.device)))
+
+    def shares(self) -> Tensor:
+        """Of each noise in the mix. One that fades stays for as long as rewards say nothing to learn from."""
+        weights = self.weights * 0.5 ** (self.news.sum() / self.fades).clamp(max=60) if self.is_fading else self.weights
+        return weights / weights.sum()
+
+    def note(self, reward: Tensor) -> None:
+        if self.is_fading:
+            self.news.add_(to_device(reward, self.device) != self.reward)
+            self.reward.copy_(reward)
 
     def restart(self, where: Tensor) -> None:
         self.starts.logical_or_(to_device(where, self.device))
@@ -103,7 +117,7 @@ class Explorer:
         self.added.copy_(keep * self.added + scale * self.random.normal(*self.shape))
         return (action + self.added).clamp(-1, 1) if self.squash else action + self.added
 
-    _PER_ENV = ("state", "starts", "held", "held_for", "added", "choice")
+    _PER_ENV = ("state", "starts", "held", "held_for", "added", "choice", "reward", "news")
 
     def state_dict(self) -> dict[str, Any]:
         return {

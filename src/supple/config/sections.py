@@ -168,6 +168,8 @@ class Noise(Section):
     """None, Gaussian or Ornstein-Uhlenbeck noise on the action, or noise on the actor's weights."""
     weight: Positive = 1.0
     """This kind's share of the mix."""
+    fade: Positive | None = None
+    """Its weight halves with every this many steps whose reward differs from the one before. Unset: it stays."""
     sigma: NonNegative = 0.1
     """σ of the action noise, for actions in [−1, 1]; for parameter noise, the mean action distance to aim at."""
     theta: NonNegative = 0.15

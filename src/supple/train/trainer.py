@@ -90,6 +90,7 @@ class Trainer:
         if seen is not None:
             self._observe(*seen)
         self.explorer.restart(restarts)
+        self.explorer.note(outcome[1])
         return table
 
     @torch.no_grad()

@@ -124,6 +124,7 @@ class Collector:
         step = self.envs.step(executed.to(self.envs.device or CPU))
         is_stored = step.real & self.soundness.check(obs, step.reward, step.successor).all(0)
         self.explorer.restart(step.terminated | step.truncated | ~is_stored)
+        self.explorer.note(step.reward)
         return action, step
 
     def _logged(self, step: Step) -> Mapping[str, Any]:
