@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from supple.accel.guard import Guard
 from supple.data import map_tensors
 from supple.errors import warn
+from supple.garbage import collection_paused
+from supple.machine import using_threads
 
 if TYPE_CHECKING:
     from supple.accel.program import Program, Team
@@ -176,7 +178,8 @@ class Compiled:
         from supple.accel.ir import UntraceableError
 
         try:
-            return self._build(arguments)
+            with collection_paused(), using_threads(1):  # PyTorch's others would spin on the compiler's cores
+                return self._build(arguments)
         except BuildError as error:
             because = str(error)
         except UntraceableError as error:

@@ -25,7 +25,7 @@ class Options:
 def run(arguments: list[str]) -> None:
     options, settings = parse_with_settings(Options, "resume", arguments)
 
-    from supple.agent import Agent
+    from supple import Agent
     from supple.runs.folder import CHECKPOINTS, checkpoints_at
 
     if checkpoints_at(options.run).folder != options.run / CHECKPOINTS:

@@ -46,7 +46,7 @@ def run(arguments: list[str]) -> None:
         raise SettingError("--resume needs --run-dir, to know which run to go on with.")
     env = options.env or settings.env
 
-    from supple.agent import Agent
+    from supple import Agent
     from supple.distributed import Ranks
     from supple.runs.folder import checkpoints_at
 
