@@ -1,4 +1,4 @@
-"""Virtual environments for peers and simulators that pin other versions than supple's."""
+"""Virtual environments for peers and simulators that pin other versions than supple's, and the released supple."""
 
 import subprocess
 import sys
@@ -6,6 +6,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+RELEASED = "3fa37e4"
 SBX, RLTOOLS = "sbx-rl==0.28.0", "rltools[mkl]==2.2.1"
 
 
@@ -22,3 +23,13 @@ def python_with(name, *requirements):
         subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
         installed.write_text("\n".join(requirements))
     return python
+
+
+def released_source():
+    """A folder for PYTHONPATH, from git's history."""
+    folder = ROOT / f".venv-{RELEASED}"
+    if not (folder / "src").exists():
+        archive = subprocess.run(["git", "archive", RELEASED, "src"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
+        folder.mkdir(exist_ok=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"

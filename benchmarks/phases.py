@@ -14,6 +14,7 @@ from unittest import mock
 import tyro
 
 import supple
+from supple.accel.program import Team
 from supple.collect.episodes import Episodes
 from supple.collect.local import Local
 from supple.envs.copies import Copies
@@ -28,7 +29,7 @@ PHASES = {
     "storing": [(Trainer, "record"), (Episodes, "add")],
     "sampling": [(Trainer, "batches")],
     "preparing updates": [(Updater, "start")],
-    "waiting for updates": [(Updater, "wait")],
+    "helping with updates, or waiting": [(Team, "wait")],
     "evaluating and logging": [(Loop, "do_what_is_due")],
 }
 

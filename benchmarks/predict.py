@@ -23,7 +23,7 @@ Act = Callable[[np.ndarray], np.ndarray]
 
 
 def new_policy(env: gymnasium.Env, recipe: str) -> supple.Policy:
-    return supple.Agent(env, recipe, device="cpu", compile=False, replay={"capacity": 10_000}).policy
+    return supple.Agent(env, recipe, device="cpu", replay={"capacity": 10_000}).policy
 
 
 @torch.no_grad()

@@ -2,11 +2,14 @@
 
 Both have 256-256 networks, batch 256, one environment, one update a step, and the same number of threads.
 With `--sbx` and `--rltools`, those take their turns too, each in a process and a virtual environment of its own.
+`--avx2` asks every library to leave AVX-512 unused.
 """
 
 import json
+import os
 import statistics
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -20,6 +23,13 @@ from benchmarks.peers import RLTOOLS, SBX, python_with
 
 ENV, WARM_UP = "HalfCheetah-v5", 300
 UPDATE_FLOP = 577e6
+ONLY_AVX2 = {
+    "CC": "cc -march=haswell",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
 
 
 def steps_a_second(learn, steps):
@@ -61,7 +71,11 @@ def updates_a_second(agent, count=200):
     return steps_a_second(lambda count: [trainer.updater(batch, 0) for _ in range(count)], count)
 
 
-def main(turns: int = 5, steps: int = 400, sbx: bool = False, rltools: bool = False, store: bool = False):
+def main(
+    turns: int = 5, steps: int = 400, sbx: bool = False, rltools: bool = False, avx2: bool = False, store: bool = False
+):
+    if avx2 and not os.environ.items() >= ONLY_AVX2.items():  # some of these are read at import
+        os.execve(sys.executable, sys.orig_argv, os.environ | ONLY_AVX2)
     threads = torch.get_num_threads()
     ours = supple.Agent(
         ENV, "sac", learning_starts=WARM_UP, eval_every=0, compile=True, device="cpu", threads=threads, progress=False
@@ -86,7 +100,9 @@ def main(turns: int = 5, steps: int = 400, sbx: bool = False, rltools: bool = Fa
     }
     print(json.dumps(result, indent=1))
     if store:
-        (Path(__file__).parent / "results" / "quick.json").write_text(json.dumps(result, indent=1) + "\n")
+        (Path(__file__).parent / "results" / f"quick{'_avx2' * avx2}.json").write_text(
+            json.dumps(result, indent=1) + "\n"
+        )
 
 
 if __name__ == "__main__":

@@ -23,9 +23,9 @@ from gymnasium import spaces
 from safetensors.torch import load_file, save_file
 
 import supple
+from benchmarks.peers import RELEASED, released_source
 from supple.recipes import RECIPES
 
-RELEASED = "3fa37e4"
 ROOT = Path(__file__).parents[1]
 PENDULUM, STEPS = "Pendulum-v1", 96
 VECTOR = spaces.Box(-1, 1, (2,), np.float32)
@@ -159,10 +159,8 @@ def released_results():
     if not (folder / "done").exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        archive = subprocess.run(["git", "archive", RELEASED, "src"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         command = [sys.executable, "-m", "benchmarks.same_as_released", "--record", folder]
-        subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(folder / "src")}, check=True)
+        subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(released_source())}, check=True)
         (folder / "done").touch()
     return folder
 
