@@ -62,6 +62,7 @@ OPTIONS = {
     "action": {
         "box": {},
         "discrete": {"env_kwargs": {"action_space": spaces.Discrete(3)}},
+        "mixed": {"env_kwargs": {"action_space": spaces.Dict(gears=spaces.MultiDiscrete([3, 6]), valve=VECTOR)}},
         "unsquashed": {"actor.squash": False},
     },
     "time": {
@@ -120,11 +121,13 @@ def settings_of(row):
 
 # Listed here, and not taken from the table of refusals, so that a refusal which is added or lost shows here.
 DETERMINISTIC = [("recipe", "td3"), ("recipe", "ddpg")]
+CHOICES = [("action", "discrete"), ("action", "mixed")]
 MEMORY = [("recipe", "recurrent_sac"), ("time", "memory"), ("time", "lstm")]
 HISTORY = [("time", "history"), ("time", "read")]
 CONFLICTS = [  # each of the first with each of the second, and words of the reason
-    ([("action", "discrete")], DETERMINISTIC, "needs continuous actions"),
-    ([("action", "discrete")], [("noise", "mix")], "noise need continuous actions"),
+    (CHOICES, DETERMINISTIC, "needs continuous actions"),
+    (CHOICES, [("noise", "mix")], "noise need continuous actions"),
+    ([("action", "mixed")], [("code", "mirror")], "and no other action"),
     (MEMORY, HISTORY, "already holds the past"),
     (MEMORY, [("observation", "goal"), ("observation", "redrawn goal")], "relabels single steps"),
     ([("sampling", "prioritised")], [("observation", "goal"), ("observation", "redrawn goal")], "no one priority"),
@@ -180,7 +183,7 @@ def test_options_train_save_load_and_resume_together(row, tmp_path):
     agent.save(tmp_path / "checkpoint")
     agent.policy.save(tmp_path / "policy")
     action = supple.load_policy(tmp_path / "policy", trust_code=True).predict(obs)[0]
-    np.testing.assert_array_equal(action, agent.predict(obs)[0])
+    np.testing.assert_equal(action, agent.predict(obs)[0])
     assert np.isfinite(agent.value(obs, action)).all()
     loaded = supple.Agent.load(tmp_path / "checkpoint", trust_code=True, env_kwargs=settings.get("env_kwargs", {}))
     assert same_weights(agent.learn(6), loaded.learn(6))

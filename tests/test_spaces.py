@@ -90,8 +90,6 @@ def test_a_group_that_nobody_reads_may_be_of_any_kind_and_is_not_stored():
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
-        ({"action_space": spaces.MultiDiscrete([2, 2])}, {}, "ActionWrapper"),
-        ({"action_space": spaces.Box(0, 5, (2,), np.int64)}, {}, "Box of floats"),
         ({"observation_space": spaces.Dict({"mission": spaces.Text(5)})}, {}, "'mission'.*cannot read"),
         (
             {"observation_space": spaces.Dict({"state": VECTOR})},

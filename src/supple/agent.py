@@ -189,10 +189,15 @@ class Agent:
         return self
 
     def predict(
-        self, obs: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        obs: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """The action for one observation or a batch, and the state to pass with the next. See `Policy.predict`."""
-        return self.policy.predict(obs, state, episode_start, deterministic)
+        return self.policy.predict(obs, state, episode_start, deterministic, action_masks)
 
     def value(self, obs: Any, action: Any) -> Any:
         """Each critic's soft value, as [critics, batch], in the environment's reward units."""
@@ -216,10 +221,11 @@ class Agent:
             self._refuse_if_closed()
             return self._state.evaluator.evaluate(episodes, seed, deterministic)
 
-    def act(self, obs: Any, *, episode_start: Any = None) -> Any:
+    def act(self, obs: Any, *, episode_start: Any = None, action_masks: Any = None) -> Any:
         """An exploring action, for your own loop. An episode that `observe` saw end starts anew by itself."""
         trainer = self._trainer
         tensors, is_batch, device = self._read(self.policy.groups, obs)
+        tensors = self.policy.with_masks(tensors, obs, action_masks)
         starts = None if episode_start is None else read_flags(episode_start, trainer.spaces.num_envs, trainer.device)
         with self._threads():
             if starts is not None:
@@ -227,18 +233,31 @@ class Agent:
             return trainer.actions.answer(self._state.manual.act(tensors, starts), is_batch, device)
 
     def observe(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, *, demo: Any = False
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        demo: Any = False,
+        action_masks: Any = None,
+        next_action_masks: Any = None,
     ) -> None:
         """Stores one step of each environment. `action` is the one really executed, and `next_obs` where it led.
 
         An `obs` that is not the previous `next_obs` cuts the trajectory. With `demo`, one flag or one for each
-        environment, the step is also kept as a demonstration.
+        environment, the step is also kept as a demonstration. `action_masks` goes with `obs`, and is by default the one
+        that `act` was given. `next_action_masks` goes with `next_obs`, and is needed only at a time limit.
         """
         self._refuse_if_closed()
         trainer, rows = self._trainer, self._trainer.spaces.num_envs
         before, is_batch, _ = self._read(trainer.groups, obs)
         device = next(iter(before.values())).device
         after = to_device(self._read(trainer.groups, next_obs)[0], device)
+        before = trainer.actions.masks.beside(before, obs, action_masks)
+        after = trainer.actions.masks.beside(after, next_obs, next_action_masks)
         taken = trainer.actions.from_env(trainer.actions.read(action, rows, is_batch).to(trainer.device))
         rewards = copy_as_tensor(reward, torch.float32).reshape(-1).to(device)
         if len(rewards) != rows:
@@ -247,6 +266,7 @@ class Agent:
             raise SpaceError(f"The action {action} is not finite. Pass the one that was really executed.")
         flags = [read_flags(flag, rows, device) for flag in (terminated, truncated, True)]
         step = Step(after, after, rewards, flags[0], flags[1], flags[2], rows, {})
+        before, step = self._state.manual.with_masks(before, taken, step)
         with self._threads():
             if demo is not False:
                 demonstrations.add_steps(trainer, before, taken, step, read_flags(demo, rows, device))

@@ -15,6 +15,9 @@ HISTORY_MASK = ":history_mask"  # [batch, history]: false before the episode's s
 PREVIOUS_ACTION = ":previous_action"  # [sequence, time, action]
 ROWS = ":rows"  # [sequence, length]: the times whose features the losses see
 
+# Beside an observation's groups, where the environment has action masks.
+FORBIDDEN = ":forbidden"  # [..., value]: true for the values of discrete actions that may not be chosen
+
 FIRST_DEMONSTRATION = 2**48  # in a checkpoint, the slot from which their chunks follow replay's
 
 Tree = TypeVar("Tree")
@@ -113,6 +116,11 @@ def copy_as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
 
 
 _NUMPY_TYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.uint8: np.uint8, torch.bool: np.bool_}
+
+
+def has_shape(given: Iterable[int], expected: Iterable[int]) -> bool:
+    """But for axes of size 1, which change no value's place."""
+    return [size for size in given if size != 1] == [size for size in expected if size != 1]
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ from supple import storage
 from supple.accel import Accelerator
 from supple.config import Config, Fact, settings_that
 from supple.config.tree import from_stored, to_stored
-from supple.data import Obs, Random, copy_as_tensor, to_device, where_rows
-from supple.errors import FileError, SettingError, SpaceError
+from supple.data import FORBIDDEN, Obs, Random, copy_as_tensor, to_device, where_rows
+from supple.errors import FileError, SettingError, SpaceError, warn
 from supple.export import onnx
 from supple.machine import find_device
 from supple.nets.actors import Actor
@@ -52,6 +52,7 @@ class Policy(nn.Module):
         self.layout = self.groups.layout()
         self.step_count = 0
         self.score: float | None = None
+        self.expects_masks = False  # whether it has learned under action masks
         # As plain data, so that a policy loads without its environment's code.
         self.trained_in = config.model_dump(mode="json", include={"env", "env_kwargs", "wrappers"})
         self.device = actor.head.weight.device
@@ -61,7 +62,7 @@ class Policy(nn.Module):
         self._accelerator = accelerator or Accelerator(self.device, enabled=bool(config.compile))
         # A plain vector and no state, which is the most common case, has a shorter way.
         is_plain = not self.state_size and not self.groups[0].path and self.groups[0].kind == "vector"
-        self._plain_shape = self.groups[0].shape if is_plain else None
+        self._plain_shape = self.groups[0].shape if is_plain and not self.actions.is_flat else None
         self._compile()
         self.to(self.device).eval()
 
@@ -94,25 +95,43 @@ class Policy(nn.Module):
         return self.actions.to_env(action), state
 
     def predict(
-        self, obs: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        obs: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """The action for one observation or a batch, and the state to pass with the next.
 
         `state=None` starts an episode, and so does `episode_start` for the environments where it is true.
+        `action_masks` is true for the discrete actions that are allowed.
         """
         is_plain = deterministic and state is None and type(obs) is np.ndarray and obs.shape == self._plain_shape
+        is_plain = is_plain and action_masks is None and not self.expects_masks
         if is_plain and self._on_array is not None and obs.dtype.kind == "f":
             if (answer := self._on_array(obs)) is not None:
                 return self.actions.in_own_type(answer)[0], None
             self._on_array = None
         tensors, is_batch, device = self.groups.read(obs)
         rows = len(tensors[self.groups[0].name])
+        if action_masks is not None or self.actions.masks.size:
+            tensors = self.with_masks(tensors, obs, action_masks)
+            if self.expects_masks and FORBIDDEN not in tensors:
+                warn("This policy learned under action masks, and may choose a forbidden action. Pass `action_masks`.")
         noise = None if deterministic else self.random.normal(rows, self.actions.size)
         carried = self._carried(state, episode_start, rows)
         action, values = self.advance(tensors, carried, noise)
         if is_plain and self._on_array is None:
             self._on_array = self._forward.on_arrays(tensors, carried, None)
         return self.actions.answer(action, is_batch, device), State(values, self._identity) if self.state_size else None
+
+    def with_masks(self, tensors: Obs, obs: Any, action_masks: Any) -> Obs:
+        """Provisional. `tensors`, which were read from `obs`, with the mask to act under."""
+        tensors = self.actions.masks.beside(tensors, obs, action_masks)
+        if FORBIDDEN in tensors:
+            self.actions.masks.refuse_dead_ends(tensors[FORBIDDEN])
+        return tensors
 
     def advance(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, ...]:
         """Provisional. `forward` with no gradient, by the fastest way."""
@@ -148,6 +167,7 @@ class Policy(nn.Module):
             "trained_in": self.trained_in,
             "step": self.step_count,
             "score": self.score,
+            "expects_masks": self.expects_masks,
         }
         storage.save_file(user_path(path), KIND, self.actor.state_dict(), content)
 
@@ -167,7 +187,9 @@ class Policy(nn.Module):
         properties = _as_properties(metadata) | {"supple": json.dumps(about)}
         # Tracing swaps a module's weights, and an agent may be learning with these.
         twin = Policy(copy.deepcopy(self.actor).cpu(), self.spaces, self.config)
-        model, gap = onnx.checked_model(twin, twin.advance, twin.actor.encoder, twin.actions, properties)
+        model, gap = onnx.checked_model(
+            twin, twin.advance, twin.actor.encoder, twin.actions, self.expects_masks, properties
+        )
         storage.write_atomically(user_path(path), model)
         return gap
 
@@ -202,6 +224,7 @@ def load_policy(
     load_weights(actor, tensors, file)
     policy = Policy(actor.to(find_device(device)), spaces, config)
     policy.step_count, policy.score, policy.trained_in = step, score, trained_in
+    policy.expects_masks = bool(content.get("expects_masks")) and policy.actions.masks.size > 0
     return policy
 
 

@@ -13,6 +13,7 @@ from torch import nn
 import supple
 from supple import machine
 from supple.recipes import RECIPES
+from tests.support.actions import Masked
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import Sampled
 from tests.support.graphs import compiled_as_on_a_gpu
@@ -46,6 +47,9 @@ CASES = {
     "lstm": ("recurrent_sac", {}, {"recurrent": MEMORY | {"cell": "lstm", "layers": 2}}),
     "discrete": ("sprint", {"action_space": DISCRETE}, {"critic.head": "categorical", "critic.discount_heads": 2}),
     "prioritised": ("tqc", {}, {"replay.priority": 0.6, "replay.capacity": 30, "history": 2}),
+    "mode and valve": ("frugal", {"action_space": spaces.Tuple([DISCRETE, spaces.Box(0, 99, (1,), np.int64)])}, {}),
+    "masked": ("sac", {"convention": "method"}, {}),
+    "masked switches": ("droq", {"action_space": spaces.MultiBinary(5)}, {"updates_per_step": 1, "actor.delay": 1}),
     "noises": ("td3", {}, {"exploration": {"hold": 3, "noise": [{"kind": "ou"}, {"kind": "none"}]}, "history": 2}),
     "groups": ("sprint", {"observation_space": MIXED}, {"images": {"channels": [2], "features": 3}, "max_length": 4}),
     "own code": ("sac", {}, {"critic.network": Block, "actor.extra_loss": small_actions, "critic.loss": nn.L1Loss}),
@@ -55,7 +59,8 @@ CASES = {
 def run(case, **settings):
     recipe, env_kwargs, own = CASES[case]
     shared = {"env_kwargs": env_kwargs, "num_envs": 2, "steps": 44, "actor": STEADY, "critic": STEADY}
-    return tiny(Sampled, recipe, **shared | {"precision": "float32", "max_length": 32} | own | settings).learn()
+    env = Masked if case.startswith("masked") else Sampled
+    return tiny(env, recipe, **shared | {"precision": "float32", "max_length": 32} | own | settings).learn()
 
 
 @pytest.mark.filterwarnings("ignore:A list in")

@@ -71,4 +71,6 @@ class Sampled(gymnasium.Env):
         return self.observe(), self.reward(action), False, self.t == self.length, {}
 
     def reward(self, action):
-        return -float(np.square(action).sum())
+        return -float(
+            np.square(spaces.flatten(self.action_space, action) if isinstance(action, dict | tuple) else action).sum()
+        )

@@ -162,7 +162,8 @@ class Episodes:
 
 _NO_FINAL_OBSERVATION = (
     "The simulator resets in the same step and gives no final observation, so its time-outs are not learned from. "
-    "To learn from them, have it give one (in Isaac Lab, `cfg.compute_final_obs`; in mjlab, `cfg.auto_reset=False`)."
+    "To learn from them, have it give one (in Isaac Lab, `cfg.compute_final_obs`; in mjlab, `cfg.auto_reset=False`). "
+    "Under action masks that observation needs its mask too: in `observe`, pass `next_action_masks`."
 )
 
 

@@ -11,8 +11,9 @@ from supple.accel import Accelerator
 from supple.collect.parameter_noise import ParameterNoise
 from supple.collect.soundness import sanitised
 from supple.config import Config
-from supple.data import Obs, Random, to_device, where_rows
-from supple.nets.actors import Actor, one_hot_max
+from supple.data import FORBIDDEN, Obs, Random, to_device, where_rows
+from supple.maths.categorical import one_hot_max, without
+from supple.nets.actors import Actor
 from supple.spaces import ActionMap
 
 
@@ -53,12 +54,15 @@ class Explorer:
         """`explore`, for an observation on any device."""
         for name in self.names:
             if obs[name].device != self.device:
-                return self._explore(to_device({name: obs[name] for name in self.names}, self.device), at_random)
+                return self._explore(to_device(self._read(obs), self.device), at_random)
         return self._explore(obs, at_random)
+
+    def _read(self, obs: Obs) -> Obs:
+        return {name: obs[name] for name in (*self.names, FORBIDDEN) if name in obs}
 
     def explore(self, obs: Obs, at_random: bool) -> tuple[Tensor, Tensor]:
         """The action in the learner's units and in the environment's. Whatever `obs` holds, it is finite."""
-        obs = {name: sanitised(obs[name]) for name in self.names}
+        obs = {name: sanitised(x) for name, x in self._read(obs).items()}
         state = where_rows(self.starts, 0, self.state) if self.carry.size else self.state
         noise = self._held_noise()
         if len(self.settings.noise) > 1:
@@ -69,7 +73,7 @@ class Explorer:
         if self.parameter_noise is not None:
             self.parameter_noise.prepare(obs, state, self.starts, self.choice, redraw=not at_random)
         if at_random:
-            action = self._random_action(noise)
+            action = self._random_action(noise, obs.get(FORBIDDEN))
         else:
             if self.parameter_noise is not None:
                 action = self.parameter_noise.act(obs, state, noise, action)
@@ -106,11 +110,14 @@ class Explorer:
         self.held_for.copy_(torch.where(over, further_steps, self.held_for - 1))
         return self.held.copy_(where_rows(over, fresh, self.held))
 
-    def _random_action(self, noise: Tensor) -> Tensor:
+    def _random_action(self, noise: Tensor, forbidden: Tensor | None) -> Tensor:
         if self.discrete:
-            return one_hot_max(noise)
-        std = self.settings.warmup_std
-        return (noise / math.sqrt(2)).erf() if std is None else (std * noise).tanh()  # erf makes it uniform
+            return one_hot_max(noise if forbidden is None else without(noise, forbidden))
+        std, count = self.settings.warmup_std, self.actions.continuous
+        action = (noise / math.sqrt(2)).erf() if std is None else (std * noise).tanh()  # erf makes it uniform
+        if self.actor.choices is None:
+            return action
+        return torch.cat([action[:, :count], self.actor.choices.at_random(forbidden, noise[:, count:])], 1)
 
     def _with_added_noise(self, action: Tensor) -> Tensor:
         keep, scale = (self.keep[self.choice] * ~self.starts)[:, None], self.scale[self.choice][:, None]

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from supple.collect.exploration import Explorer
 from supple.collect.source import Arrival, Clock, Demand, Source
-from supple.data import Obs, Step, map_tensors
-from supple.errors import EnvError
+from supple.data import FORBIDDEN, Obs, Step
+from supple.envs.adapter import without_final
+from supple.errors import EnvError, SpaceError
 from supple.policy import Policy
 
 
@@ -19,6 +20,7 @@ class Manual(Source):
         self.explorer, self.clock, self.random_steps = explorer, clock, random_steps
         self.expected: Obs | None = None  # the last `next_obs`
         self.awaits_action = True  # whether that is still the observation to act on
+        self.acted_on: Obs | None = None  # the last that `act` was given, if it came with a mask
 
     def act(self, obs: Obs, starts: Tensor | None) -> Tensor:
         """In the environment's units."""
@@ -26,8 +28,23 @@ class Manual(Source):
             self.explorer.restart(starts)
         if self.awaits_action and self.expected is not None:
             self.explorer.restart(~_same_rows(obs, self.expected))
-        self.awaits_action = False
+        self.awaits_action, self.acted_on = False, obs if FORBIDDEN in obs else None
         return self.explorer.act(obs, self.clock.now < self.random_steps)[1].clone()
+
+    def with_masks(self, obs: Obs, action: Tensor, step: Step) -> tuple[Obs, Step]:
+        """A successor's mask may be left out, for replay gets it with the next step. After a time-out none comes."""
+        acted_on, self.acted_on = self.acted_on, None
+        if FORBIDDEN not in obs and acted_on is not None and _same_rows(acted_on, obs).all():
+            obs = obs | {FORBIDDEN: acted_on[FORBIDDEN]}
+        if FORBIDDEN not in obs:
+            return obs, step
+        forbidden = obs[FORBIDDEN]
+        if (action[:, -forbidden.shape[1] :].to(forbidden.device) * forbidden).any():
+            raise SpaceError(
+                "The action is one that its mask forbids. `action_masks` goes with `obs`, and `next_action_masks` "
+                "with `next_obs`."
+            )
+        return obs, step if FORBIDDEN in step.successor else without_final(step)
 
     def observe(self, obs: Obs, action: Tensor, step: Step) -> Arrival:
         cut = torch.ones_like(step.real) if self.expected is None else ~_same_rows(obs, self.expected)
@@ -53,5 +70,5 @@ _NOTHING_TO_LEARN_FROM = (
 
 def _same_rows(obs: Obs, other: Obs) -> Tensor:
     """For each environment, whether `other` agrees in all the groups of `obs`."""
-    same = map_tensors(lambda x, y: (x == y.to(x.device)).reshape(len(x), -1).all(1), obs, other)
-    return torch.stack(list(same.values())).all(0)
+    pairs = [(x, other[name].to(x.device)) for name, x in obs.items() if name != FORBIDDEN]
+    return torch.stack([(x == y).reshape(len(x), -1).all(1) for x, y in pairs]).all(0)

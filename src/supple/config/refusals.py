@@ -10,10 +10,12 @@ from supple.errors import SettingError
 class Facts(NamedTuple):
     """What the table needs to know about the environment."""
 
-    discrete: bool
+    discrete: bool  # whether the action has a discrete entry
     has_lists: bool
     num_envs: int  # of one rank, over all its workers
     ranks: int = 1
+    continuous: bool = True  # whether it has a continuous one
+    flat_action: bool = False  # whether it is anything but a Box of floats or a Discrete
 
 
 def _sequence_length(c: Config) -> int:
@@ -34,12 +36,16 @@ REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
         "Gaussian and Ornstein-Uhlenbeck noise need continuous actions. Take them out of `exploration.noise`.",
     ),
     (
-        lambda c, env: env.discrete and c.action_bounds is not None,
+        lambda c, env: not env.continuous and c.action_bounds is not None,
         "Discrete actions have no bounds. Leave out `action_bounds`.",
     ),
     (
-        lambda c, env: env.discrete and not 0 <= (c.temperature.entropy_ratio or 0) <= 1,
+        lambda c, env: not env.continuous and not 0 <= (c.temperature.entropy_ratio or 0) <= 1,
         "With Discrete actions, `temperature.entropy_ratio` is a share of the largest entropy, from 0 to 1.",
+    ),
+    (
+        lambda c, env: env.flat_action and c.symmetry,
+        "A mirror maps a Box of floats or a Discrete, and no other action. Leave out `symmetry`.",
     ),
     (
         lambda c, env: c.actor.deterministic and c.temperature.initial > 0,

@@ -139,7 +139,7 @@ class Temperature(Section):
     lr: NonNegative = 3e-4
     """Learning rate of log α. Its Adam has the critic's `betas` and `eps`."""
     entropy_ratio: Number | None = None
-    """Target entropy is −ratio × action size (unset: 1), or ratio × log(number of actions) (unset: 0.5)."""
+    """Target entropy is −ratio × continuous entries (unset: 1); with none, ratio × log(allowed actions) (0.5)."""
     target_entropy: Number | None = None
     """Target entropy as a number, for actions in [−1, 1]. It wins over `entropy_ratio`."""
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from supple.config import Config
 from supple.data import Obs, Step, copy_as_tensor, to_device, where_rows
+from supple.envs.layers import layers
 from supple.errors import EnvError
 from supple.spaces import ActionMap, Groups, Spaces
 
@@ -100,10 +101,3 @@ def _stateful_layers(env: Any) -> list[Any]:
     copies = getattr(innermost, "__dict__", {}).get("envs")
     own = [x for x in (*wrappers, innermost) if hasattr(type(x), "state_dict") and hasattr(type(x), "load_state_dict")]
     return own + [layer for copy in (copies if isinstance(copies, list) else ()) for layer in _stateful_layers(copy)]
-
-
-def layers(env: Any) -> list[Any]:
-    """`env` and what it wraps, from the outside in. It looks past `__getattr__`, which wrappers pass inwards."""
-    inside = getattr(env, "__dict__", {})
-    inner = next((inside[name] for name in ("env", "venv", "_env") if inside.get(name, env) is not env), None)
-    return [env] if inner is None else [env, *layers(inner)]

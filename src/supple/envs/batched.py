@@ -9,8 +9,10 @@ from torch import Tensor
 from supple.data import Obs, Step
 from supple.envs.adapter import Adapter, with_final, without_final
 from supple.envs.info import as_mapping
+from supple.envs.masks import BatchMasks, in_observation
 from supple.errors import EnvError
 from supple.spaces import Spaces
+from supple.spaces.masks import mask_in
 
 BatchedStep = tuple[Any, Any, Any, Any, Any, Any]
 """obs, reward, terminated, truncated, final_obs, info."""
@@ -51,15 +53,16 @@ class Batched(Adapter):
         self.batched = batched
 
     def reset(self, seed: int) -> Obs:
-        raw = self.batched.reset(seed)
+        raw, info = self.batched.reset(seed), as_mapping(None)
         if isinstance(raw, tuple) and not isinstance(
             self.spaces.observation_space, gymnasium.spaces.Tuple | gymnasium.spaces.Sequence
         ):
-            raw = raw[0]  # (obs, info), as Gymnasium has it
+            raw, info = raw[0], as_mapping(raw[-1])  # as Gymnasium has it
         obs, is_batch, self.device = self.groups.read(raw)
         if not is_batch or len(obs[self.groups[0].name]) != self.spaces.num_envs:
             raise EnvError(f"`reset` should give an observation for each of {self.spaces.num_envs} environments.")
-        return obs
+        self.masks = BatchMasks(self.actions.masks, self.batched, raw, info)
+        return self.masks.added(obs, raw, info)
 
     def step(self, action: Tensor) -> Step:
         result = self.batched.step(self.actions.answer(action, True, self.device))
@@ -71,4 +74,7 @@ class Batched(Adapter):
         truncated = self.per_env(truncated, torch.bool, "truncated")
         reward = self.per_env(reward, torch.float32, "reward")
         step = Step(obs, obs, reward, terminated, truncated, torch.ones_like(terminated), len(reward), as_mapping(info))
-        return without_final(step) if final is None else with_final(step, self.batch_of(final, "final observations"))
+        step = without_final(step) if final is None else with_final(step, self.batch_of(final, "final observations"))
+        if not self.actions.masks.size:
+            return step
+        return self.masks.after_resets(step, raw, lambda: mask_in(final) if self.masks.find is in_observation else None)

@@ -1,5 +1,6 @@
 """One or more `gymnasium.Env`s, stepped in turn and reset in the same step."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from time import perf_counter
 from typing import Any
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import Obs, Step, derive_seed
+from supple.data import FORBIDDEN, Obs, Step, derive_seed
 from supple.envs.adapter import Adapter, load_own_state, own_state
 from supple.envs.host import OnHost, is_off_host, to_host
 from supple.envs.info import StackedInfo
+from supple.envs.masks import Finder, find_masks, not_always_given
 from supple.errors import EnvError
 from supple.spaces import Groups, Spaces
+from supple.spaces.masks import MASK_KEY
 
 LONGEST_RECORD = 100_000  # steps of an episode; a longer one is cut on resume
 
@@ -34,15 +37,35 @@ class Copies(Adapter):
         self.records: list[dict[str, Any] | None] = [None] * len(envs)
         self.first_rows: list[Any] = []
         self.resting: set[int] = set()
+        self.finders: list[Finder | None] = [None] * len(envs)
+        self.forbidden: list[Tensor] = []  # for each copy's latest observation, if they have masks
 
     def bind(self, groups: Groups, config: Config) -> None:
         super().bind(groups, config)
         self.keeps_records = bool(config.resume_episodes)
+        self.is_flat, self.has_choices = self.actions.is_flat, self.actions.masks.size > 0
 
     def reset(self, seed: int) -> Obs:
         self.resting = set()
         self.first_rows = [self._reset(i, derive_seed(seed, "copy", i)) for i in range(len(self.envs))]
-        return self.groups.from_rows(self.first_rows)
+        return self._to_act_on(self.first_rows)
+
+    def _to_act_on(self, rows: Sequence[Any]) -> Obs:
+        obs = self.groups.from_rows(rows)
+        if self.forbidden:
+            obs[FORBIDDEN] = torch.cat(self.forbidden)
+            self.actions.masks.refuse_dead_ends(obs[FORBIDDEN])
+        return obs
+
+    def _note_mask(self, index: int, obs: Any, info: Any, has_ended: bool = False) -> None:
+        """At once, because an environment may write over its mask."""
+        find, masks = self.finders[index], self.actions.masks
+        mask = None if find is None else find(obs, info)
+        if mask is None and not has_ended:
+            raise not_always_given()
+        forbidden = masks.forbidden(np.ones(masks.size) if mask is None else [mask], 1)
+        self.forbidden = self.forbidden or [forbidden] * len(self.envs)
+        self.forbidden[index] = forbidden
 
     def rest(self, index: int) -> None:
         self.resting.add(index)
@@ -55,13 +78,18 @@ class Copies(Adapter):
         result = env.reset() if seed is None else env.reset(seed=seed)
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict):
             raise EnvError("The environment's `reset` should return (obs, info), as Gymnasium's API asks.")
+        if self.has_choices:
+            self.finders[index] = self.finders[index] or find_masks(env, *result)
+            if self.forbidden or self.finders[index]:
+                self._note_mask(index, *result)
         if not is_off_host(result[0]):
             return result[0]
         self.envs[index] = env if isinstance(env, OnHost) else OnHost(env)
         return to_host(result[0])
 
     def step(self, action: Tensor) -> Step:
-        results, actions, started = list[Any](), self.actions.to_numpy(action), perf_counter()
+        actions = action.cpu().numpy() if self.is_flat else self.actions.to_numpy(action)
+        results, started = list[Any](), perf_counter()
         for index, own in enumerate(actions):
             if index in self.resting:
                 results.append((self.first_rows[index], 0.0, False, False, {}))
@@ -69,7 +97,7 @@ class Copies(Adapter):
             if (record := self.records[index]) is not None:
                 record["actions"].append(own.copy())
                 self.records[index] = record if len(record["actions"]) <= LONGEST_RECORD else None
-            results.append(self.envs[index].step(own))
+            results.append(self.envs[index].step(self.actions.in_own_type(own) if self.is_flat else own))
         self.seconds += perf_counter() - started
         if len(results[0]) != 5:
             raise EnvError(
@@ -78,10 +106,18 @@ class Copies(Adapter):
             )
         rows, rewards, terminated, truncated, infos = zip(*results, strict=True)
         obs = successor = self.groups.from_rows(rows)
+        if self.forbidden:
+            for index in sorted(set(range(len(rows))) - self.resting):
+                self._note_mask(index, rows[index], infos[index], terminated[index])
+            successor[FORBIDDEN] = torch.cat(self.forbidden)
+        elif self.has_choices and MASK_KEY in infos[0] and infos[0][MASK_KEY] is not None:
+            raise not_always_given()
         if any(terminated) or any(truncated):
             infos = tuple(map(dict, infos))  # an environment may clear its dict when it resets
             ends = enumerate(zip(terminated, truncated, strict=True))
-            obs = self.groups.from_rows([self._reset(i, None) if any(end) else rows[i] for i, end in ends])
+            obs = self._to_act_on([self._reset(i, None) if any(end) else rows[i] for i, end in ends])
+        elif self.forbidden:
+            self.actions.masks.refuse_dead_ends(obs[FORBIDDEN])
         return Step(
             obs,
             successor,
@@ -107,6 +143,8 @@ class Copies(Adapter):
         if obs is None or not self.keeps_records or len(records) != len(self.envs) or None in records:
             return False
         reached = self.groups.from_rows([self._repeat(index, record) for index, record in enumerate(records)])
+        if self.forbidden:
+            reached[FORBIDDEN] = torch.cat(self.forbidden)
         self._load_own(state)  # again, because repeating the steps has moved any counters
         return all(name in obs and torch.equal(reached[name], obs[name]) for name in reached)
 
@@ -121,7 +159,10 @@ class Copies(Adapter):
             env.unwrapped.np_random.bit_generator.state = record["random"]
         obs = self._reset(index, record["seed"])
         for action in record["actions"]:
-            obs, _, terminated, truncated, _ = self.envs[index].step(action.copy())
+            own = self.actions.in_own_type(action) if self.is_flat else action.copy()
+            obs, _, terminated, truncated, info = self.envs[index].step(own)
+            if self.forbidden:
+                self._note_mask(index, obs, info, terminated)
             if terminated or truncated:
                 break
         self.records[index] = record | {"actions": list(record["actions"])}

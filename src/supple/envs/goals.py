@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from supple.envs.adapter import layers
+from supple.envs.layers import layers
 
 
 def goal_method(env: Any, name: str) -> Callable[..., Any] | None:

@@ -21,7 +21,8 @@ class Lab:
         self.env, self.spaces = env, _declared_spaces(env)
 
     def reset(self, seed: int) -> Any:
-        return self.env.reset(seed=seed)[0]
+        obs, extras = self.env.reset(seed=seed)
+        return obs if isinstance(obs, tuple) else (obs, extras)
 
     def step(self, action: Tensor) -> BatchedStep:
         is_discrete = isinstance(self.spaces.action_space, spaces.Discrete)

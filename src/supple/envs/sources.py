@@ -12,9 +12,10 @@ import torch
 
 from supple import memory
 from supple.config import Config
-from supple.envs.adapter import Adapter, layers
+from supple.envs.adapter import Adapter
 from supple.envs.batched import Batched, BatchedEnv
 from supple.envs.copies import Copies
+from supple.envs.layers import layers
 from supple.envs.simulators import Lab, ManiSkill, RslRl
 from supple.envs.stable_baselines import StableBaselines
 from supple.envs.vector import Pool, Vector

@@ -1,6 +1,6 @@
 """Gymnasium's vector environments in each autoreset mode, and EnvPool's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -9,11 +9,13 @@ import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from supple.data import Obs, Step, derive_seed
+from supple.data import FORBIDDEN, Obs, Step, derive_seed, where_rows
 from supple.envs.adapter import Adapter, with_final, without_final
 from supple.envs.info import StackedInfo, as_mapping
+from supple.envs.masks import BatchMasks, in_info, in_observation
 from supple.errors import EnvError
 from supple.spaces import Spaces
+from supple.spaces.masks import mask_in
 
 FINAL_KEYS = ("final_obs", "final_observation")  # since Gymnasium 1.1, and before it
 
@@ -27,12 +29,13 @@ class Vector(Adapter):
         self.ended = torch.zeros(self.spaces.num_envs, dtype=torch.bool)
 
     def reset(self, seed: int) -> Obs:
-        return self._first(self.env.reset(seed=seed)[0])
+        return self._first(*self.env.reset(seed=seed))
 
-    def _first(self, raw: Any) -> Obs:
+    def _first(self, raw: Any, info: Any) -> Obs:
         obs, _, self.device = self.groups.read(raw)
         self.ended = torch.zeros(self.spaces.num_envs, dtype=torch.bool, device=self.device)
-        return obs
+        self.masks = BatchMasks(self.actions.masks, self.env, raw, as_mapping(info))
+        return self.masks.added(obs, raw, as_mapping(info))
 
     def step(self, action: Tensor) -> Step:
         raw, reward, terminated, truncated, info = self.env.step(self.actions.answer(action, True, self.device))
@@ -45,14 +48,30 @@ class Vector(Adapter):
         key = next((key for key in FINAL_KEYS if key in info), None)
         if self.mode is None and key:  # It names no mode, but only SAME_STEP has a final observation.
             self.mode = AutoresetMode.SAME_STEP
-        if self.mode in (AutoresetMode.NEXT_STEP, None):  # The step after an end only resets.
-            return step._replace(real=~idle, moved=len(idle) - int(idle.sum()), idle=idle)
         if self.mode == AutoresetMode.SAME_STEP:
-            return self._with_final(step, key) if key else without_final(step)
-        if self.ended.any():
-            first = self.env.reset(options={"reset_mask": self.ended.cpu().numpy()})[0]
-            return step._replace(obs=self.batch_of(first))
-        return step
+            step = self._with_final(step, key) if key else without_final(step)
+            return self.masks.after_resets(step, raw, lambda: self._final_masks(info, key))
+        obs = self.masks.added(obs, raw, info, self.ended)
+        if self.mode in (AutoresetMode.NEXT_STEP, None):  # The step after an end only resets.
+            return step._replace(obs=obs, successor=obs, real=~idle, moved=len(idle) - int(idle.sum()), idle=idle)
+        return step._replace(obs=self._after_reset(obs) if self.ended.any() else obs, successor=obs)
+
+    def _after_reset(self, last: Obs) -> Obs:
+        raw, info = self.env.reset(options={"reset_mask": self.ended.cpu().numpy()})
+        first = self.masks.added(self.batch_of(raw), raw, as_mapping(info), ~self.ended)
+        if FORBIDDEN in first:  # `info` tells only of those that were reset
+            first[FORBIDDEN] = where_rows(self.ended, first[FORBIDDEN], last[FORBIDDEN])
+        return first
+
+    def _final_masks(self, info: Any, key: str | None) -> Any:
+        if self.masks.find is in_info:
+            return mask_in(info.get("final_info"))
+        if self.masks.find is not in_observation or key is None:
+            return None
+        if isinstance(info[key], Mapping):
+            return mask_in(info[key])
+        some = next(mask_in(last) for last in info[key] if last is not None)  # for the rows that do not count
+        return [some if last is None else mask_in(last) for last in info[key]]
 
     def _with_final(self, step: Step, key: str) -> Step:
         info, obs = step.info, step.obs
@@ -83,4 +102,4 @@ class Pool(Vector):
         if self.make is not None:
             self.env.close()
             self.env = self.make(derive_seed(seed, "pool") >> 1)  # each environment adds its index to it
-        return self._first(self.env.reset()[0])
+        return self._first(*self.env.reset())

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from supple.data import Obs, Random
+from supple.data import FORBIDDEN, Obs, Random
 from supple.errors import CodeError, import_extra
 from supple.nets.encoders import Encoder
 from supple.nets.normalizers import Normalizer
 from supple.spaces import ActionMap
+from supple.spaces.masks import MASK_KEY
 
 OPSET = 18  # the oldest that PyTorch writes; robots often run old runtimes
 EXAMPLE_ROWS = 3  # PyTorch would take a batch of 0 or 1 for a constant
@@ -28,22 +29,30 @@ Act = Callable[[Obs, Tensor], Sequence[Tensor]]
 
 
 def checked_model(
-    module: nn.Module, act: Act, encoder: Encoder, actions: ActionMap, metadata: Mapping[str, str]
+    module: nn.Module, act: Act, encoder: Encoder, actions: ActionMap, has_masks: bool, metadata: Mapping[str, str]
 ) -> tuple[bytes, float]:
     """`module`, which is an `Act`, as ONNX; and how far its actions lie from `act`'s, as a share of their range."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(package, "onnx")
     random = Random(0, "export", torch.device("cpu"))
-    example = _plausible_observations(encoder, EXAMPLE_ROWS, random)
-    model = _to_onnx(module, example, torch.zeros(EXAMPLE_ROWS, encoder.carry.size), metadata)
+    has_masks = has_masks or (actions.masks.size > 0 and MASK_KEY in encoder.groups.layout())
+
+    def inputs(rows: int) -> Obs:
+        obs = _plausible_observations(encoder, rows, random)
+        return _with_random_mask(obs, actions, random) if has_masks else obs
+
+    model = _to_onnx(module, inputs(EXAMPLE_ROWS), torch.zeros(EXAMPLE_ROWS, encoder.carry.size), has_masks, metadata)
     exported = _in_runtime(model)
-    action_range = 1 if actions.discrete else (2 * actions.half_range).clamp(min=1e-6).view(actions.shape)
+    action_range = torch.ones(actions.shape)
+    if actions.continuous:
+        places = actions.places if actions.is_flat else slice(None)
+        action_range.view(-1)[places] = (2 * actions.half_range).clamp(min=1e-6)
     action_gap = state_gap = 0.0
     for rows in CHECKED_ROWS:
         state = torch.zeros(rows, encoder.carry.size)
         for _ in range(CHECKED_STEPS):
-            obs = _plausible_observations(encoder, rows, random)
-            got, (action, state) = exported(obs, state), act(obs, state)
+            obs = inputs(rows)
+            got, (action, state) = exported(obs, state), act(_with_forbidden(obs) if has_masks else obs, state)
             action_gap = max(action_gap, _largest_gap(got[0], action, action_range))
             if state.numel():
                 state_gap = max(state_gap, _largest_gap(got[1], state, 1 + state.abs()))
@@ -52,12 +61,22 @@ def checked_model(
     return model, action_gap
 
 
+def _with_random_mask(obs: Obs, actions: ActionMap, random: Random) -> Obs:
+    """Where the actor reads a group of the mask's name, that one input serves both."""
+    allowed = random.uniform(len(next(iter(obs.values()))), actions.masks.size) < 0.7
+    return obs | {MASK_KEY: allowed.view(obs[MASK_KEY].shape).to(obs[MASK_KEY].dtype) if MASK_KEY in obs else allowed}
+
+
+def _with_forbidden(obs: Obs) -> Obs:
+    return obs | {FORBIDDEN: ~obs[MASK_KEY].reshape(obs[MASK_KEY].shape[0], -1).bool()}
+
+
 class _Positional(nn.Module):
     """The file's inputs and outputs, in order. A policy that carries no state has none among them."""
 
-    def __init__(self, module: nn.Module, groups: list[str], has_state: bool) -> None:
+    def __init__(self, module: nn.Module, groups: list[str], has_state: bool, has_masks: bool) -> None:
         super().__init__()
-        self.module, self.groups, self.has_state = module, groups, has_state
+        self.module, self.groups, self.has_state, self.has_masks = module, groups, has_state, has_masks
         self.outputs = ["action", "next_state"] if has_state else ["action"]
         state = ["state"] if has_state else []
         # MuJoCo Playground has a group named `state`.
@@ -65,13 +84,14 @@ class _Positional(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         state = inputs[-1] if self.has_state else torch.zeros(inputs[0].shape[0], 0)
-        return tuple(self.module(dict(zip(self.groups, inputs, strict=False)), state))[: len(self.outputs)]
+        obs = dict(zip(self.groups, inputs, strict=False))
+        return tuple(self.module(_with_forbidden(obs) if self.has_masks else obs, state))[: len(self.outputs)]
 
 
-def _to_onnx(module: nn.Module, obs: Obs, state: Tensor, metadata: Mapping[str, str]) -> bytes:
+def _to_onnx(module: nn.Module, obs: Obs, state: Tensor, has_masks: bool, metadata: Mapping[str, str]) -> bytes:
     import onnx
 
-    positional = _Positional(module, list(obs), state.numel() > 0).eval()
+    positional = _Positional(module, list(obs), state.numel() > 0, has_masks).eval()
     example, batch = [*obs.values(), state][: len(positional.inputs)], torch.export.Dim("batch")
     try:
         with _quietly():

@@ -126,7 +126,8 @@ class Learner(nn.Module):
     def step_actor(self, loss: Tensor, batch: Batch, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
         loss = self._with_extra("actor", loss, batch, terms)
         ok, norm = self.steppers["actor"](loss, trained_weights(self.actor), lr)
-        saturated = (terms["policy_action"].abs() > SATURATED) & (not self.actions.discrete)
+        amounts = self.actions.continuous
+        saturated = (terms["policy_action"][..., : amounts or 1].abs() > SATURATED) & (amounts > 0)
         metrics = {
             "actor_loss": loss,
             "actor_grad_norm": norm,

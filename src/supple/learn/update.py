@@ -11,6 +11,7 @@ from torch import Tensor
 
 from supple.data import Batch
 from supple.learn.networks import Learner
+from supple.nets.actors import forbidden_in
 
 Terms = dict[str, Tensor]
 
@@ -70,7 +71,8 @@ def critic_loss(learner: Learner, batch: Batch, noise: Noise) -> tuple[Tensor, T
 
 def temperature_loss(learner: Learner, batch: Batch, entropy: Tensor) -> Tensor:
     """Eq. 18, in log α: −log α·(log π + target entropy)."""
-    return learner.temperature.log_alpha * batch_mean(entropy - learner.temperature.target_entropy, batch)
+    target = learner.temperature.target(forbidden_in(batch.next_obs))
+    return learner.temperature.log_alpha * batch_mean(entropy - target, batch)
 
 
 def actor_loss(learner: Learner, batch: Batch, noise: Noise) -> tuple[Tensor, Terms]:

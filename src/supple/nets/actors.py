@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from supple.config import Actor as ActorSettings
 from supple.config import Config
-from supple.data import Obs
+from supple.data import FORBIDDEN, HISTORY_MASK, ROWS, Obs
+from supple.maths.categorical import one_hot_max, without
 from supple.maths.gaussian import log_density, log_tanh_jacobian, squash_into
+from supple.nets.choices import SAMPLES, Choices, Chosen
 from supple.nets.encoders import Encoder
 from supple.nets.layers import Linear, build_body
+from supple.nets.recurrent import pick_times
 from supple.spaces import ActionMap
 
 
@@ -104,11 +107,9 @@ class Categorical(Deterministic):
         return Proposal(every_action, log_prob, log_prob.exp(), output.new_zeros(()))
 
 
-def one_hot_max(scores: Tensor) -> Tensor:
-    return (scores.argmax(-1, keepdim=True) == torch.arange(scores.shape[-1], device=scores.device)).float()
-
-
 class Actor(nn.Module):
+    """A Box or a Discrete has one `distribution`. In any other space `choices` come first, and it gives the rest."""
+
     def __init__(self, observation_space: gymnasium.Space, actions: ActionMap, config: Config) -> None:
         super().__init__()
         settings = self.settings = config.actor
@@ -116,23 +117,71 @@ class Actor(nn.Module):
         self.distribution = kind(settings)
         self.encoder = Encoder("actor", observation_space, actions.size, config)
         self.body = build_body(self.encoder.size, settings, None, "actor")
-        self.head = Linear(self.body.size, kind.outputs_per_action * actions.size, None)
+        self.choices = Choices(self.body.size, actions) if actions.is_flat and actions.masks.size else None
+        self.continuous = actions.continuous
+        outputs = kind.outputs_per_action * actions.size if self.choices is None else sum(self.choices.outputs)
+        self.head = Linear(self.body.size, outputs, None)
         if settings.zero_head:
             nn.init.zeros_(self.head.weight)
             nn.init.zeros_(self.head.bias)
 
     def propose(self, obs: Obs, noise: Tensor, *, smooth: bool = False) -> Proposal:
         """For a batch from replay. `noise` is standard normal; `smooth` marks the backup's next action."""
-        return self.distribution.propose(self._output(self.encoder(obs)[0]), noise, smooth)
+        hidden, forbidden = self.body(self.encoder(obs)[0]), forbidden_in(obs)
+        output = self._output(hidden, forbidden)
+        if self.choices is None:
+            return self.distribution.propose(output, noise, smooth)
+        for_amounts, for_choices = noise[:, : self.continuous], noise[:, self.continuous :]
+        if self.choices.listed is not None and not smooth:
+            chosen = self.choices.every(hidden, output, forbidden)
+            return self._with_amounts(chosen, chosen.log_prob.softmax(0), for_amounts)
+        # Samples weigh alike. The gradient of their weights is the score function's, with their mean as its baseline.
+        chosen = self.choices.sample(hidden, output, forbidden, for_choices, 1 if smooth else SAMPLES)
+        return self._with_amounts(chosen, (chosen.log_prob - chosen.log_prob.detach()).softmax(0), for_amounts)
+
+    def _with_amounts(self, chosen: Chosen, weight: Tensor, noise: Tensor) -> Proposal:
+        """The choices learn through `weight`, and the continuous entries by reparameterisation."""
+        log_prob, output = chosen.log_prob.detach(), chosen.gaussian
+        if not self.continuous:
+            return Proposal(chosen.one_hot, log_prob, weight, weight.new_zeros(()))
+        # Every choice's amounts learn equally fast. Otherwise one that starts out worse would never be tuned, or tried.
+        boost = 1 / (len(weight) * weight.detach().clamp(min=1e-20))
+        output = output.detach() + boost[..., None] * (output - output.detach())
+        amounts = self.distribution.propose(output, noise, False)
+        action = torch.cat([amounts.action[0], chosen.one_hot], -1)
+        return Proposal(action, log_prob + amounts.log_prob[0], weight, amounts.std)
 
     def forward(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """One step of acting: the action and the next state. Without `noise`, the most likely action."""
-        carry = self.encoder.carry
+        carry, forbidden = self.encoder.carry, obs.get(FORBIDDEN)
         obs, hidden = carry.open(obs, state)
         features, hidden = self.encoder(obs, hidden)
-        output = self._output(features)
-        action = self.distribution.mode(output) if noise is None else self.distribution.sample(output, noise)
+        action = self._act(self.body(features), forbidden, noise)
         return action, carry.remember(carry.close(obs, hidden, state), action)
 
-    def _output(self, features: Tensor) -> Tensor:
-        return self.head(self.body(features)).float()
+    def _act(self, hidden: Tensor, forbidden: Tensor | None, noise: Tensor | None) -> Tensor:
+        output = self._output(hidden, forbidden)
+        if self.choices is None:
+            return self._pick(output, noise)
+        if noise is None:
+            chosen = self.choices.most_likely(hidden, output, forbidden)
+        else:
+            chosen = self.choices.sample(hidden, output, forbidden, noise[:, self.continuous :], 1)
+            noise = noise[:, : self.continuous]
+        amounts = [self._pick(chosen.gaussian[0], noise)] if self.continuous else []
+        return torch.cat([*amounts, chosen.one_hot[0]], -1)
+
+    def _pick(self, output: Tensor, noise: Tensor | None) -> Tensor:
+        return self.distribution.mode(output) if noise is None else self.distribution.sample(output, noise)
+
+    def _output(self, hidden: Tensor, forbidden: Tensor | None) -> Tensor:
+        output = self.head(hidden).float()
+        return output if forbidden is None or self.choices is not None else without(output, forbidden)
+
+
+def forbidden_in(obs: Obs) -> Tensor | None:
+    """[batch, value], for the rows that the losses see."""
+    forbidden = obs.get(FORBIDDEN)
+    if forbidden is not None and ROWS in obs:
+        return pick_times(forbidden, obs[ROWS]).flatten(0, 1)
+    return forbidden[:, -1] if forbidden is not None and HISTORY_MASK in obs else forbidden

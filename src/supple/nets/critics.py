@@ -12,7 +12,7 @@ from supple.spaces import ActionMap
 
 
 class Critics(nn.Module):
-    """Continuous critics read [features, action]. Discrete ones read the features, and give every action's value."""
+    """They read [features, action]. For a Discrete they read the features, and give every action's value."""
 
     def __init__(self, observation_space: gymnasium.Space, actions: ActionMap, atoms: int, config: Config) -> None:
         super().__init__()
@@ -33,18 +33,23 @@ class Critics(nn.Module):
         are normalised alike (Bhatt et al. 2024). With no rows beside, it uses its running averages.
         """
         x = self._inputs(obs, action)
-        rows = x.shape[1]
+        rows, count = x.shape[1], 1 if self.discrete else len(action)
+        if dropout is not None and count > 1:  # a row's actions are compared under the same dropout
+            dropout = dropout[:, None].expand(-1, count, -1, -1).flatten(1, 2)
         if beside is not None and self.batch_norms:
             features = self.body(torch.cat([x, self._inputs(*beside)], 1), by_batch=True)[:, :rows]
         else:
             features = self.body(x, dropout)
         table = self.head(features).float().view(self.count, rows, -1, *self.value_shape).movedim(2, 0)
         if not self.discrete:
-            return table
+            return table if count == 1 else table[0].unflatten(1, (count, -1)).movedim(1, 0)
         return table.gather(0, action.argmax(-1)[:, None, :, None, None].expand(-1, *table.shape[1:]))
 
     def _inputs(self, obs: Obs, action: Tensor) -> Tensor:
         x = self.encoder(obs)[0]
+        if not self.discrete and len(action) > 1:  # as K times the rows
+            x = x.unsqueeze(-3).expand(*x.shape[:-2], len(action), -1, -1).flatten(-3, -2)
+            action = action.flatten(0, 1)[None]
         if not self.discrete:
             x = torch.cat([x, action[0].expand(*x.shape[:-1], -1)], -1)
         return x.expand(self.count, -1, -1)

@@ -11,6 +11,7 @@ from torch import Tensor
 from supple.accel import Accelerator
 from supple.config import Config
 from supple.data import FIRST_DEMONSTRATION, Batch, Chunk, Random, Transition, Tree, leaves, map_tensors, with_leaves
+from supple.errors import SettingError
 from supple.replay.augment import Shifts, Symmetry
 from supple.replay.batches import Batches
 from supple.replay.buffer import Chunks, ReplayBuffer
@@ -71,6 +72,13 @@ class Replay:
         self._take_errors = accelerator.compile(self._hand_to_indices, "Sampling", can=device.type == "cpu")
         self._compiled = accelerator.compile(self._gather, "Sampling", can=device.type == "cpu" and not share)
         self._compiled_for = self.demonstrations.buffer
+
+    def keep_masks(self, size: int) -> None:
+        if self.symmetry is not None:
+            raise SettingError("A mirror cannot map the environment's action masks. Leave out `symmetry`.")
+        self.buffer.keep_masks(size)
+        self.demonstrations.buffer.keep_masks(size)
+        self._compiled.programs = {}
 
     def add(self, transition: Transition, envs: slice | None = None) -> None:
         """A step of all environments, or of those in `envs`."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from supple.data import Chunk, Transition
+from supple.data import FORBIDDEN, Chunk, Transition
 from supple.memory import refuse_if_too_large
 
 Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
@@ -52,6 +52,12 @@ class ReplayBuffer:
         self.newest = torch.full((envs,), -1, device=device)  # the number of each environment's newest row
         self.is_open = torch.zeros(envs, dtype=torch.bool, device=device)  # whether that row's segment goes on
         self.is_uneven = False  # whether environments write at their own pace, as those of workers do
+
+    def keep_masks(self, size: int) -> None:
+        """From now on. What it holds already forbids nothing."""
+        self.obs_layout = {**self.obs_layout, FORBIDDEN: ((size,), torch.bool)}
+        field = _zeros((len(self.reward), size), torch.bool, self.device)
+        self.obs[FORBIDDEN] = self.fields[f"obs/{FORBIDDEN}"] = field
 
     def slot(self, row: Tensor, env: Tensor) -> Tensor:
         return row % self.rows * self.envs + env
@@ -107,8 +113,8 @@ class ReplayBuffer:
         is_read = torch.zeros_like(source.is_transition)
         for start, tensors in chunks:
             is_read[start : start + len(tensors["reward"])] = True
-            for name, field in source.fields.items():
-                field[start : start + len(tensors[name])].copy_(tensors[name])
+            for name in source._stored_in(tensors):
+                source.fields[name][start : start + len(tensors[name])].copy_(tensors[name])
         source.newest.copy_(state["newest"])
         source.is_open.copy_(state["is_open"])
         source._end_segments_at_gaps(is_read)
@@ -128,10 +134,14 @@ class ReplayBuffer:
                 slots = start + torch.arange(len(tensors["reward"]))
                 target = joined.slot(slots // each, index * each + slots % each)
                 is_read[target] = True
-                for name, field in joined.fields.items():
-                    field[target] = tensors[name]
+                for name in joined._stored_in(tensors):
+                    joined.fields[name][target] = tensors[name]
         joined._end_segments_at_gaps(is_read)
         self._take_over(joined, part, parts)
+
+    def _stored_in(self, chunk: Mapping[str, Tensor]) -> list[str]:
+        """A chunk may be older than the first mask."""
+        return [name for name in self.fields if name in chunk or name != f"obs/{FORBIDDEN}"]
 
     def _end_segments_at_gaps(self, is_read: Tensor) -> None:
         """Where a damaged chunk was left out, the steps that led into it have no successor."""

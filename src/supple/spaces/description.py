@@ -51,9 +51,10 @@ def _to_stored(space: gymnasium.Space) -> dict[str, Any]:
             bounds = {"low": _bound_to_stored(space.low), "high": _bound_to_stored(space.high)}
             return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
         case spaces.Discrete():
-            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **_dtype_to_stored(space)}
         case spaces.MultiDiscrete():
-            return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            values = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            return {"type": "MultiDiscrete", **values, **_dtype_to_stored(space)}
         case spaces.MultiBinary():
             return {"type": "MultiBinary", "shape": list(space.shape)}
         case spaces.Sequence():
@@ -63,6 +64,10 @@ def _to_stored(space: gymnasium.Space) -> dict[str, Any]:
         case spaces.Dict():
             return {"type": "Dict", "spaces": [[key, _to_stored(part)] for key, part in space.spaces.items()]}
     return {"type": "Other"}  # a group that no network reads, such as text
+
+
+def _dtype_to_stored(space: gymnasium.Space) -> dict[str, str]:
+    return {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
 
 
 def _bound_to_stored(bound: np.ndarray) -> Any:
@@ -79,10 +84,12 @@ def _entries(stored: dict[str, Any]) -> int:
     parts += [stored["item"]] if "item" in stored else []
     elements = math.prod(max(int(size), 1) for size in stored.get("shape", ()))
     own = elements * math.ceil(np.dtype(stored.get("dtype", "f")).itemsize / 8) + int(stored.get("n", 0))
+    own += int(np.sum(stored.get("nvec", 0)))
     return own + sum(map(_entries, parts))
 
 
 def _from_stored(stored: dict[str, Any]) -> gymnasium.Space:
+    whole = {"dtype": stored["dtype"]} if "dtype" in stored else {}
     match stored["type"]:
         case "Box":
             shape, dtype = tuple(stored["shape"]), np.dtype(stored["dtype"])
@@ -90,9 +97,9 @@ def _from_stored(stored: dict[str, Any]) -> gymnasium.Space:
             low, high = (bound.reshape(shape) if bound.ndim else np.full(shape, bound) for bound in (low, high))
             return spaces.Box(low, high, dtype=dtype.type)
         case "Discrete":
-            return spaces.Discrete(stored["n"], start=stored["start"])
+            return spaces.Discrete(stored["n"], start=stored["start"], **whole)
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(stored["nvec"], start=stored["start"])
+            return spaces.MultiDiscrete(stored["nvec"], start=stored["start"], **whole)
         case "MultiBinary":
             return spaces.MultiBinary(stored["shape"][0] if len(stored["shape"]) == 1 else stored["shape"])
         case "Sequence":

@@ -139,7 +139,7 @@ class Groups(tuple[Group, ...]):
 
     @staticmethod
     def read_by(network: Literal["actor", "critic"], space: gymnasium.Space, config: Config) -> "Groups":
-        leaves = [Group(path, leaf, config.max_length) for path, leaf in _leaves(space, ())]
+        leaves = [Group(path, leaf, config.max_length) for path, leaf in leaves_of(space)]
         names: Sequence[str] | None = getattr(config, network).observations
         if names is None:
             hidden = PRIVILEGED if network == "actor" else ()
@@ -199,7 +199,7 @@ class Groups(tuple[Group, ...]):
 
 
 def _goals(space: gymnasium.Space, config: Config) -> tuple[Group, ...]:
-    leaves = dict(_leaves(space, ()))
+    leaves = dict(leaves_of(space))
     goals = [Group((name,), leaves[name,], config.max_length) for name in (ACHIEVED, DESIRED) if (name,) in leaves]
     if len(goals) < 2 or goals[0].shape != goals[1].shape or {goal.kind for goal in goals} - {"vector", "discrete"}:
         raise SpaceError(
@@ -209,9 +209,9 @@ def _goals(space: gymnasium.Space, config: Config) -> tuple[Group, ...]:
     return tuple(goals)
 
 
-def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+def leaves_of(space: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
-            yield from _leaves(part, (*path, key))
+            yield from leaves_of(part, (*path, key))
     else:
         yield path, space

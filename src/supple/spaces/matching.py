@@ -73,8 +73,11 @@ def _meaning(spaces: Spaces, config: Config, actor_only: bool = False) -> dict[s
         meaning["stored groups"] = sorted(group.name for group in Groups.stored(spaces.observation_space, config))
         meaning["order of groups"] = [[group.name for group in groups] for groups in (actor, critic)]
     actions = ActionMap(spaces.action_space, config.action_bounds)
-    ends = [] if actions.discrete else [actions.centre - actions.half_range, actions.centre + actions.half_range]
+    ends = [actions.centre - actions.half_range, actions.centre + actions.half_range] if actions.continuous else []
+    parts = [
+        (p.path, p.space.shape, *([p.low.tolist(), p.high.tolist()] if p.is_choice else ())) for p in actions.parts
+    ]
     return meaning | {
-        "actions": actions.space if actions.discrete else actions.shape,
+        "actions": parts if actions.is_flat else actions.space if actions.discrete else actions.shape,
         "action bounds": [[float(f"{value:.6g}") for value in end.tolist()] for end in ends],
     }

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from supple.collect.soundness import LARGEST_VALUE
-from supple.data import Obs, Step, copy_as_tensor, leaves, to_device
+from supple.data import FORBIDDEN, Obs, Step, copy_as_tensor, leaves, to_device
 from supple.errors import FileError, SpaceError, import_extra, suggest, warn
 from supple.replay.demonstrations import Segment
 from supple.spaces import Spaces
+from supple.spaces.masks import mask_in
 from supple.spaces.matching import check_same_spaces
-from supple.train.trainer import Trainer
+from supple.train.trainer import UNMASKED_DEMONSTRATIONS, Trainer
 
 FIELDS = ("observations", "actions", "rewards", "terminations")  # as Minari names them
 
@@ -36,6 +37,11 @@ def add_episodes(trainer: Trainer, source: str | Iterable[Any]) -> None:
         raise SpaceError("The demonstrations hold no episode.")
     if trainer.config.actor.squash and max(segment.action.abs().max() for segment in segments) > 1.001:
         warn("Some demonstrated actions lie outside the action bounds, and are clipped to them.")
+    are_masked = [FORBIDDEN in segment.obs for segment in segments]
+    if trainer.has_masks or any(are_masked):
+        segments = [segment._replace(obs=trainer.with_mask(segment.obs)) for segment in segments]
+        if not all(are_masked):
+            warn(UNMASKED_DEMONSTRATIONS)
     held = trainer.replay.demonstrations
     known = set(held.digests)
     for segment in segments:
@@ -47,6 +53,8 @@ def add_episodes(trainer: Trainer, source: str | Iterable[Any]) -> None:
 
 def add_steps(trainer: Trainer, obs: Obs, action: Tensor, step: Step, where: Tensor) -> None:
     """Interventions. They are in replay too, which has shown them to the normalisers."""
+    if trainer.has_masks or FORBIDDEN in obs or FORBIDDEN in step.successor:
+        obs, step = trainer.with_mask(obs), step._replace(successor=trainer.with_mask(step.successor))
     for env in where.nonzero()[:, 0].tolist():
         both = {name: torch.stack([x[env], step.successor[name][env]]) for name, x in obs.items()}
         ends = bool(step.terminated[env]), bool(step.terminated[env] | step.truncated[env])
@@ -66,22 +74,36 @@ def _minari_dataset(name: str) -> Any:
         ) from None
 
 
+def _field(episode: Any, name: str) -> Any:
+    return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
+
+
+def _masks(episode: Any, observations: Any) -> Any:
+    for holder in (observations, _field(episode, "infos")):
+        if isinstance(holder, list) and holder and mask_in(holder[0]) is not None:
+            return [mask_in(row) for row in holder]
+        if mask_in(holder) is not None:
+            return mask_in(holder)
+    return _field(episode, "action_masks")
+
+
 def _segment(trainer: Trainer, episode: Any) -> Segment:
-    fields: list[Any] = [
-        episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None) for name in FIELDS
-    ]
+    fields = [_field(episode, name) for name in FIELDS]
     if missing := [name for name, field in zip(FIELDS, fields, strict=True) if field is None]:
         raise SpaceError(f"It lacks {', '.join(missing)}. An episode has {', '.join(FIELDS)}, as keys or attributes.")
     observations, actions, rewards, terminations = fields
-    groups, steps = trainer.groups, len(actions)
+    groups = trainer.groups
     obs = groups.from_rows(observations) if isinstance(observations, list) else groups.from_batch(observations)
     reward, terminated = copy_as_tensor(rewards, torch.float32), copy_as_tensor(terminations, torch.bool)
+    steps = reward.numel() if trainer.actions.parts[0].path else len(actions)
     counts = [*{len(x) for x in obs.values()}, steps, reward.numel(), terminated.numel()]
     if counts != [steps + 1, steps, steps, steps] or not steps:
         raise SpaceError(f"It should have T + 1 observations and T actions, rewards and terminations, not {counts}.")
     if terminated.flatten()[:-1].any():
         raise SpaceError("It terminates before its last step. Give each episode by itself.")
     action = trainer.actions.from_env(trainer.actions.read(actions, steps, True).to(trainer.device))
+    if trainer.actions.masks.size and (masks := _masks(episode, observations)) is not None:
+        obs[FORBIDDEN] = trainer.actions.masks.forbidden(masks, steps + 1)
     segment = Segment(obs, action, reward.flatten(), bool(terminated.any()), True)
     segment = to_device(segment, torch.device("cpu"))
     if not _is_sound(segment):

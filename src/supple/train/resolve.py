@@ -110,8 +110,9 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
             )
         actions = ActionMap(spaces.action_space, early.action_bounds)
         has_images = any(group.kind == "image" for group in Groups.stored(spaces.observation_space, early))
-        half_range = 0.0 if actions.discrete else float(actions.half_range[actions.half_range > 0].log().mean())
-        config = recipe.build(Task(spaces.num_envs * ranks.size, actions.discrete, has_images, half_range))
+        moving = actions.half_range[actions.half_range > 0] if actions.continuous else torch.ones(1)
+        half_range = float(moving.log().mean()) if len(moving) else 0.0
+        config = recipe.build(Task(spaces.num_envs * ranks.size, not actions.continuous, has_images, half_range))
         config = override(config, asked | {"recipe": name})
         return _finish(config, env, envs, spaces, is_shipped, eval_env, ranks, adapts="env" in asked)
     except BaseException:
@@ -267,8 +268,9 @@ def _finish(
 
     groups = Groups.stored(spaces.observation_space, config)
     has_lists = any(group.kind == "sequence" for group in groups)
-    is_discrete = ActionMap(spaces.action_space, config.action_bounds).discrete
-    refuse_conflicts(config, Facts(is_discrete, has_lists, spaces.num_envs, ranks.size))
+    actions = ActionMap(spaces.action_space, config.action_bounds)
+    has_choices, has_amounts = actions.masks.size > 0, actions.continuous > 0
+    refuse_conflicts(config, Facts(has_choices, has_lists, spaces.num_envs, ranks.size, has_amounts, actions.is_flat))
     machine = _machine(config, spaces, ranks, stored)
     if stored is None:  # a checkpoint's weights set the limit for its networks
         sizes.refuse_large_networks(config, groups, torch.device(machine.device))

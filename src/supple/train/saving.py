@@ -111,6 +111,8 @@ def restore(state: TrainingState, source: Checkpoints, checkpoint: Checkpoint) -
     with storage.reading(checkpoint.path):
         stored, has_same_ranks = checkpoint.parts["state"], checkpoint.ranks == ranks.size
         _restore_weights(trainer.learner, checkpoint)
+        if any(share.parts["state"]["trainer"].get("has_masks") for share in checkpoint.shares or [checkpoint]):
+            trainer.keep_masks()
         if has_replay := stored["ring"] is not None:
             shares = [Stored(share.parts["state"], share.read_chunks) for share in checkpoint.shares or [checkpoint]]
             own = Stored(stored, checkpoint.read_chunks) if has_same_ranks else None

@@ -13,8 +13,9 @@ from supple.collect.exploration import Explorer
 from supple.collect.soundness import Soundness
 from supple.collect.source import Arrival, Clock
 from supple.config import Config
-from supple.data import Batch, Obs, Transition, map_tensors, to_device
+from supple.data import FORBIDDEN, Batch, Obs, Transition, map_tensors, to_device
 from supple.distributed import ALONE, Ranks
+from supple.errors import warn
 from supple.learn.networks import Learner
 from supple.learn.update import Terms
 from supple.learn.updater import Updater
@@ -24,6 +25,10 @@ from supple.replay import Replay
 from supple.spaces import ActionMap, Groups, Spaces
 
 ROUTINE_FP16_SKIPS = 8  # in a row: that is how the loss scale finds its level
+UNMASKED_DEMONSTRATIONS = (
+    "The environment has action masks and some demonstrations have none, so every action counts as allowed in their "
+    "states. Give each episode `action_masks`, one for each observation."
+)
 
 Outcome = tuple[Obs, Tensor, Tensor, Tensor, Tensor, Tensor | None]
 """The tensors of a `Step`: successor, reward, terminated, truncated, real and idle."""
@@ -60,6 +65,7 @@ class Trainer:
         replay_actions = ActionMap(spaces.action_space, config.action_bounds)
         self.replay = Replay(self.groups, replay_actions, spaces.num_envs, own, self.replay_device, accelerator)
 
+        self.has_masks = False  # whether any step has come with one
         self.soundness = Soundness(self.groups)
         self.scales_rewards = config.reward_scale == "auto" and config.critic.learn
         self.normalizes = config.normalize_observations or self.scales_rewards
@@ -75,7 +81,10 @@ class Trainer:
     def record(self, arrival: Arrival) -> Tensor:
         """Stores a step and moves the clock. Returns its `step_table`."""
         obs, action, step, _, envs, more_follow = arrival
-        outcome = (step.successor, step.reward, step.terminated, step.truncated, step.real, step.idle)
+        successor = step.successor
+        if self.has_masks or FORBIDDEN in obs or FORBIDDEN in successor:
+            obs, successor = self.with_mask(obs), self.with_mask(successor)
+        outcome = (successor, step.reward, step.terminated, step.truncated, step.real, step.idle)
         if envs is None:
             table = self._store(obs, action, outcome)
         else:
@@ -83,6 +92,23 @@ class Trainer:
         self.clock.now += self.ranks.total(step.moved)
         vars(self.policy)["step_count"] = self.clock.now  # a module's own `__setattr__` takes microseconds
         return table
+
+    def keep_masks(self) -> None:
+        """An environment may tell of its masks only once it runs, and so replay learns of them with the first."""
+        if self.has_masks:
+            return
+        self.replay.keep_masks(self.actions.masks.size)
+        self.has_masks = self.policy.expects_masks = True
+        if self.replay.demonstrations.used:
+            warn(UNMASKED_DEMONSTRATIONS)
+
+    def with_mask(self, obs: Obs) -> Obs:
+        """One that comes without a mask forbids nothing."""
+        self.keep_masks()
+        if FORBIDDEN in obs:
+            return obs
+        some = next(iter(obs.values()))
+        return obs | {FORBIDDEN: some.new_zeros(len(some), self.actions.masks.size, dtype=torch.bool)}
 
     def store(self, obs: Obs, action: Tensor, outcome: Outcome) -> Tensor:
         """All the tensor work of a vector step. It reads nothing back, and changes its state only in place."""
@@ -129,7 +155,7 @@ class Trainer:
     def _observe(self, obs: Obs, real: Tensor, running_return: Tensor | None) -> None:
         """Every rank's normalisers see the rows of all ranks, and so stay the same."""
         if self.ranks.size > 1 and (self.config.normalize_observations or running_return is not None):
-            names = [name for name, x in obs.items() if x.dtype in (torch.float32, torch.bool)]
+            names = [name for name, x in obs.items() if x.dtype in (torch.float32, torch.bool) and name != FORBIDDEN]
             names = names if self.config.normalize_observations else []
             returns = [] if running_return is None else [running_return]
             real, *joined = self.ranks.join_rows([real, *(obs[name] for name in names), *returns])
@@ -179,6 +205,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """Without the weights, the optimisers and replay, which a checkpoint keeps in files of their own."""
         return self.clock.state_dict() | {
+            "has_masks": self.has_masks,
             "running_return": self.running_return.clone(),
             "updater": self.updater.state_dict(),
             "explorer": self.explorer.state_dict(),
