@@ -156,7 +156,7 @@ def test_masks_that_begin_in_the_middle_of_a_run_are_saved_with_it(tmp_path):
     agent = tiny(Sampled(UNIT, spaces.Discrete(5, start=-1)), updates_per_step=0.1).learn(30)
     agent.save(tmp_path)
     supple.Agent.load(tmp_path, Masked).learn(30).save(tmp_path / "later")
-    forbidden = trainer_of(supple.Agent.load(tmp_path / "later")).replay.buffer.obs[FORBIDDEN]
+    forbidden = trainer_of(supple.Agent.load(tmp_path / "later", Masked)).replay.buffer.obs[FORBIDDEN]
     assert (forbidden[:30].any(), forbidden[30:].any()) == (False, True)
 
 
