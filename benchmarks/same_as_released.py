@@ -182,7 +182,7 @@ def main(arguments):
     warnings.filterwarnings("ignore", "Environment . gave a NaN")
     keep_workers_in_this_process()
     if arguments[:1] == ["--record"]:
-        assert Path(supple.__file__).is_relative_to(arguments[1])
+        assert Path(supple.__file__).is_relative_to(released_source())
         return record(Path(arguments[1]))
     folder, failed = released_results(), False
     for name in arguments or CASES:
