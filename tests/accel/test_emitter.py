@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from supple.accel.build import toolchain
 from supple.accel.decompose import DECOMPOSITIONS
-from supple.accel.ir import TorchCall
 from supple.accel.lower import LOWERINGS
 from supple.accel.program import Program
 from supple.accel.trace import trace
@@ -22,8 +21,7 @@ from tests.support import programs
 
 def natively(function, *inputs):
     program = Program(trace(function, inputs), toolchain())
-    left = [step.operation for step in program.steps if isinstance(step, TorchCall)]
-    return program.returned(iter(program.run([x.contiguous() for x in inputs], None))), left
+    return program.returned(iter(program.run([x.contiguous() for x in inputs], None))), program.left_to_pytorch
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -206,7 +206,7 @@ class Compiled:
         is_foreign = guard is not None and guard.has_user_code
         if guard and is_foreign and not (guard.holds() and is_same_again(traced, self.function(), arguments)):
             raise UntraceableError("your code in it changes Python objects, or computes other numbers each time")
-        program, self.guard = Program(traced, compiler), guard
+        program, self.guard = Program(traced, compiler, self.programs.values()), guard
         if self.accelerator.team is None and self.accelerator.threads > 1:
             self.accelerator.team = Team(compiler, self.accelerator.threads)
         return program

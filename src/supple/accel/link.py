@@ -1,0 +1,137 @@
+"""From steps to what `c/team.c` runs: a place for each buffer, and tables of functions and their pointers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from supple.accel.build import Toolchain, address
+from supple.accel.emit import Function, emit
+from supple.accel.ir import Buffer, Matmul, TorchCall, View
+from supple.accel.optimize import Kernel, Step
+
+ALIGNMENT = 64
+STAGGER = 192  # bytes between buffers, or those of round sizes would fight for the same sets of the cache
+WORTH_THREADS = 200_000  # multiplications of a matrix product
+
+
+class Linker:
+    """The addresses of the `moving` buffers come with each call, in that order."""
+
+    def __init__(
+        self,
+        steps: list[Step],
+        toolchain: Toolchain,
+        moving: list[Buffer],
+        scratch: torch.UntypedStorage,
+        offsets: dict[Buffer, int],
+    ) -> None:
+        self.steps, self.scratch, self.offsets = steps, scratch, offsets
+        self.moving = {buffer: number for number, buffer in enumerate(moving)}
+        self.functions = {step: emit(step) for step in steps if isinstance(step, Kernel)}
+        self.kernels = toolchain.addresses(function.code for function in self.functions.values())
+        self.matmul = address(toolchain.libraries["matmul"].supple_matmul)
+        self.kept_alive: dict[int, object] = {}  # all that the tables point at
+
+    def stages(self) -> list[int | Callable[[], None]]:
+        """Runs of steps in C, between the calls that stay with PyTorch."""
+        stages: list[int | Callable[[], None]] = []
+        for is_torch, group in groupby(self.steps, lambda step: isinstance(step, TorchCall)):
+            steps: list[Any] = list(group)
+            stages += map(self._torch_call, steps) if is_torch else [self._table(steps)]
+        return stages
+
+    def is_shared(self) -> bool:
+        return any(self._function(step).rows > 1 for step in self.steps if not isinstance(step, TorchCall))
+
+    def _function(self, step: Step) -> Function:
+        if isinstance(step, Kernel):
+            return self.functions[step]
+        (members, _), (rows, _), (inner, _) = step.reads[0].axes
+        # A negative number of rows is not shared.
+        sign = 1 if members * rows * inner * max(step.writes[0].axes[2][0], 16) >= WORTH_THREADS else -1
+        return Function("", step.reads + step.writes, sign * members * rows)
+
+    def _table(self, steps: Sequence[Kernel | Matmul]) -> int:
+        """The address of a `Program` of `c/team.c`."""
+        words: list[int] = []
+        rows, patches = [], []
+        for step in steps:
+            function = self._function(step)
+            rows.append((self.kernels.get(function.code, self.matmul), len(words), function.rows))
+            for view in function.pointers:
+                assert view.buffer is not None
+                offset = view.offset * view.dtype.itemsize
+                if view.buffer in self.moving:
+                    patches.append((len(words), self.moving[view.buffer], offset, view.buffer.nbytes))
+                    words.append(0)
+                else:
+                    storage, start = self._memory(view.buffer)
+                    words.append(storage.data_ptr() + start + offset)
+            if isinstance(step, Matmul):
+                a, b = (view.axes for view in step.reads)
+                words += [a[1][0], a[2][0], b[2][0], *(stride for _, stride in a + b)]
+        pointers = self._kept(words)
+        step_table = self._kept([(code, pointers + 8 * first, count) for code, first, count in rows])
+        patch_table = self._kept([(pointers + 8 * place, *rest) for place, *rest in patches])
+        return self._kept([step_table, len(rows), patch_table, len(patches)])
+
+    def _kept(self, numbers: Sequence[Any]) -> int:
+        table = np.array(numbers, np.int64)
+        self.kept_alive[id(table)] = table
+        return table.ctypes.data
+
+    def _memory(self, buffer: Buffer) -> tuple[torch.UntypedStorage, int]:
+        if buffer.storage is None:
+            return self.scratch, self.offsets[buffer]
+        self.kept_alive[id(buffer.storage)] = buffer.storage
+        return buffer.storage, 0
+
+    def _torch_call(self, call: TorchCall) -> Callable[[], None]:
+        def as_tensor(value: Any) -> Any:
+            if not isinstance(value, View):
+                return [as_tensor(part) for part in value] if isinstance(value, list) else value
+            assert value.buffer is not None
+            storage, start = self._memory(value.buffer)
+            shape, strides = [size for size, _ in value.axes], [stride for _, stride in value.axes]
+            offset = start // value.dtype.itemsize + value.offset
+            return torch.empty(0, dtype=value.dtype).set_(storage, offset, shape, strides)
+
+        args, kwargs = as_tensor(call.arguments[0]), {key: as_tensor(x) for key, x in call.arguments[1].items()}
+        return partial(_call_torch, partial(call.operation, *args, **kwargs), as_tensor(call.results))
+
+
+def _call_torch(operation: Callable[[], Any], places: list[Tensor | None]) -> None:
+    with torch.autocast("cpu", enabled=False):
+        result = operation()
+    for place, value in zip(places, result if isinstance(result, list | tuple) else [result], strict=True):
+        if place is not None:
+            place.copy_(value)
+
+
+def lay_out(steps: list[Step]) -> tuple[dict[Buffer, int], int]:
+    """Each scratch buffer's offset, and the size of all. A buffer takes the place of its size that was freed last."""
+    touched = [
+        dict.fromkeys(view.buffer for view in step.reads + step.writes if view.buffer and view.buffer.kind == "scratch")
+        for step in steps
+    ]
+    last_use = {buffer: place for place, buffers in enumerate(touched) for buffer in buffers}
+    offsets: dict[Buffer, int] = {}
+    free: dict[int, list[int]] = defaultdict(list)
+    size = 0
+    for place, buffers in enumerate(touched):
+        for buffer in buffers:
+            if buffer not in offsets and free[buffer.nbytes]:
+                offsets[buffer] = free[buffer.nbytes].pop()
+            elif buffer not in offsets:
+                offsets[buffer] = size
+                size += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT + STAGGER * (buffer.nbytes >= 4096)
+        for buffer in buffers:
+            if last_use[buffer] == place:
+                free[buffer.nbytes].append(offsets[buffer])
+    return offsets, size
