@@ -32,8 +32,8 @@ SETTINGS = {
     "learning_starts": 100,
     "updates_per_step": 0.1,
     "batch_size": 16,
-    "actor": {"hidden": (16, 16), "schedule": "cosine"},
-    "critic": {"hidden": (16, 16)},
+    "actor": {"hidden": (16,), "delay": 1, "schedule": "cosine"},
+    "critic": {"hidden": (16,)},
     "replay": {"capacity": 3000},  # so that it wraps
     "log_every": 200,
     "checkpoint_every": 60,

@@ -11,7 +11,7 @@ from supple.spaces import Groups
 
 FLOAT = 4  # bytes
 COPIES_OF_A_WEIGHT = 4  # itself, its gradient and Adam's two moments
-# For each sample. The peaks of `sac`, `sprint` and `tqc` on a CPU lie a tenth to a fifth above these.
+# For each sample. The peaks of `sac`, `sprint`, `tqc` and `frugal` on a CPU lie above these, by up to 70%.
 COPIES_OF_A_UNIT, COPIES_OF_A_NORMALISED_UNIT, COPIES_OF_A_PAIR_OF_QUANTILES = 1.5, 3.5, 4
 WORKER = 10**8  # bytes that PyTorch takes in each process
 
