@@ -29,6 +29,7 @@ import tyro
 
 from supple import cli
 from supple.agent import Agent
+from supple.cli import summary
 from supple.train import watchdog
 
 RESULTS = Path(__file__).parent / "results"
@@ -111,6 +112,7 @@ def deadlock():
 
 
 def hang(wait, *numbers):
+    Task.close = lambda self: wait()
     threading.Timer(0.1, send, numbers).start()
     wait()
 
@@ -232,14 +234,16 @@ def outcome(run, train, name, moment, alone):
     }
 
 
-def main(quick: bool = False, out: Path = RESULTS / "endings.json") -> None:
-    """With `quick`, a dozen cases run eagerly, with little patience."""
+def main(quick: bool = False, only: str = "", out: Path = RESULTS / "endings.json") -> None:
+    """With `quick`, a dozen cases run eagerly, with little patience. `only` picks cases by a part of their names."""
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     warnings.simplefilter("ignore", DeprecationWarning)
     every = [(name, moment) for name, event in EVENTS.items() for moment in MOMENTS]
     cases = QUICK if quick else [c for c in every if c[1] != "compiling" or not EVENTS[c[0]].is_the_environments]
+    cases = [case for case in cases if only in ", ".join(case)]
     if quick:
         watchdog.PATIENCE, watchdog.PAUSE = 0.2, 0.2
+    summary.CLOSING_SECONDS = 0.2
     train = f"train __main__:Task {FLAGS} --{'no-' * quick}compile"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SUPPLE_CACHE_DIR"] = f"{folder}/cache"

@@ -163,6 +163,15 @@ def test_single_environments_may_give_cuda_tensors(learner, tmp_path):
     assert resumed.evaluate(2).returns == pytest.approx(plain.evaluate(2).returns)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_command_films_an_environment_on_the_gpu(tmp_path, capsys, monkeypatch, device):
+    monkeypatch.setenv("DISPLAY", "unused")
+    tiny("tests.cli.test_play:Lamp", wrappers=[OnDevice]).policy.save(tmp_path / "policy.safetensors")
+    assert main(["play", str(tmp_path), "--trust-code", "--device", device, "--video", str(tmp_path / "a.mp4")]) == 0
+    assert "in 7 steps" in capsys.readouterr().out
+
+
 def on_cuda():
     return sim.TensorEnv("cuda")
 
@@ -215,7 +224,7 @@ def test_half_precision_stays_near_float32(device, precision):
     [
         (Sampled, {"recipe": "recurrent_sac", "batch_size": 32}),
         (Sampled, {"recipe": "td3", "history": 3}),
-        (Sampled, {"recipe": "tqc", "n_step": 3}),
+        (Sampled, {"recipe": "tqc", "n_step": 3, "replay": {"priority": 0.6}}),
         (Sampled, {"recipe": "redq", "actor": {"delay": 2}}),
         (Sampled, {"recipe": "droq", "actor": {"delay": 2}}),
         (Sampled, {"recipe": "ddpg", "exploration": {"noise": [{"kind": "ou"}, {"kind": "parameter"}]}}),

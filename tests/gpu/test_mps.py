@@ -48,7 +48,7 @@ def test_what_mps_lacks_would_be_caught():
     [
         *((Sampled, {"recipe": recipe}) for recipe in ("sprint", "frugal", "fast_sac", "tqc", "redq", "droq")),
         (Sampled, {"recipe": "recurrent_sac", "batch_size": 32}),
-        (Sampled, {"recipe": "td3", "history": 3}),
+        (Sampled, {"recipe": "td3", "history": 3, "replay.priority": 0.6}),
         (Line, {"replay.hindsight": 0.8, "replay.hindsight_draws": 2}),
         (lambda: Sampled(action_space=spaces.Discrete(3)), {}),
         (lambda: Sampled(spaces.Box(0, 255, (16, 16, 3), np.uint8)), {}),

@@ -1,7 +1,10 @@
 """Running an agent to its end, and saying how it went."""
 
 import json
+import os
 import sys
+import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,15 +13,20 @@ from supple.errors import EnvError
 if TYPE_CHECKING:
     from supple.agent import Agent
 
+CLOSING_SECONDS = 30.0
+
 
 def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
-    speaks, saver = agent._state.ranks.is_first, agent._saver
-    with agent:
+    speaks, saver, signals = agent._state.ranks.is_first, agent._saver, agent._state.stop.signals
+    with ExitStack() as after_closing, agent:
         try:
             agent.learn()
         except BaseException as error:
             if speaks:
-                print(f"The run has stopped. {saver.whereabouts()}", file=sys.stderr)
+                print(f"The run has stopped. {saver.whereabouts()}", file=sys.stderr, flush=True)
+            if signals.count:
+                status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 130
+                _exit_after(0 if signals.forbids_saving else CLOSING_SECONDS, status, after_closing)
             if isinstance(error, SystemExit) and not error.code:  # a job's script would take it for finished
                 raise EnvError("The environment or a callback called sys.exit() before the run's end.") from None
             raise
@@ -34,3 +42,12 @@ def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
     else:
         result = "" if score is None else f", with a mean return of {score:,.1f}"
         print(f"Trained for {agent.step_count:,} steps in {seconds:,.0f} s{result}. The run is in {run_dir}.")
+
+
+def _exit_after(seconds: float, status: int, unless: ExitStack) -> None:
+    """A simulator that hangs in a step may hang in `close` too, and nobody may be there to send another signal."""
+    if not seconds:
+        os._exit(status)
+    timer = threading.Timer(seconds, os._exit, [status])
+    timer.start()
+    unless.callback(timer.cancel)

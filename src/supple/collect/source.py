@@ -92,5 +92,5 @@ class Source(Protocol):
         self.stored = state
 
     def close(self) -> None:
-        with suppress(Exception):  # it is kept for a later `save`, but a dead simulator must still be closed
+        with suppress(Exception, SystemExit):  # it is kept for a later `save`, but a dead simulator has to be closed
             self.stored = self.state_dict()
