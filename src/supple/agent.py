@@ -3,9 +3,10 @@
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -13,9 +14,9 @@ from supple.collect.rollouts import Evaluation
 from supple.config import Config
 from supple.config.tree import Tree, merge
 from supple.config.yaml_file import dump_settings
-from supple.data import Obs, Step, copy_as_tensor, derive_seed, to_device
+from supple.data import Obs, Step, copy_as_vector, derive_seed, to_device
 from supple.distributed import Ranks
-from supple.errors import FileError, SettingError, SpaceError, SuppleError
+from supple.errors import FileError, SettingError, SpaceError, SuppleError, warn
 from supple.learn.networks import Learner
 from supple.machine import using_threads
 from supple.paths import user_path
@@ -146,6 +147,7 @@ class Agent:
         self._loop = Loop(state, self._saver)
         self._saves: dict[Path, Checkpoints] = {}
         self._is_closed = False
+        vars(self)["load"] = partial(_load_beside_an_agent, type(self))
 
     @property
     def config(self) -> Config:
@@ -259,7 +261,7 @@ class Agent:
         before = trainer.actions.masks.beside(before, obs, action_masks)
         after = trainer.actions.masks.beside(after, next_obs, next_action_masks)
         taken = trainer.actions.from_env(trainer.actions.read(action, rows, is_batch).to(trainer.device))
-        rewards = copy_as_tensor(reward, torch.float32).reshape(-1).to(device)
+        rewards = copy_as_vector(reward, torch.float32).to(device)
         if len(rewards) != rows:
             raise SpaceError(f"Expected a reward for each of {rows} environments, but got {len(rewards)}.")
         if taken.is_cpu and not taken.isfinite().all():
@@ -325,6 +327,12 @@ class Agent:
                     self._state.logger.log_remainder()
                     self._saver.save_at_the_end()
 
+    def __reduce__(self) -> NoReturn:
+        raise SuppleError(
+            "An agent cannot be copied or pickled, because it holds environments and files. Use `agent.save(path)` and "
+            "`supple.Agent.load(path)`; or, only to act, copy `agent.policy`."
+        )
+
     def __enter__(self) -> Self:
         return self
 
@@ -346,6 +354,11 @@ class Agent:
         if rows != expected:
             raise SpaceError(f"The observation is for {rows} environments, but the agent has num_envs={expected}.")
         return tensors, is_batch, device
+
+
+def _load_beside_an_agent(kind: type[Agent], *arguments: Any, **keywords: Any) -> Agent:
+    warn("`load` returns a new agent, and leaves this one as it is. Write `agent = supple.Agent.load(path)`.")
+    return kind.load(*arguments, **keywords)
 
 
 def _take_up(folder: RunFolder, state: TrainingState, *, resumes: bool) -> None:

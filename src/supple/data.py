@@ -1,6 +1,7 @@
 """What flows between the parts: environment ─Step─▶ source, trainer ─Transition─▶ replay ─Batch─▶ learner."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ ROWS = ":rows"  # [sequence, length]: the times whose features the losses see
 # Beside an observation's groups, where the environment has action masks.
 FORBIDDEN = ":forbidden"  # [..., value]: true for the values of discrete actions that may not be chosen
 
+LARGEST_VALUE = 1e15  # anything larger comes from a simulator that blew up, and its square would overflow
 FIRST_DEMONSTRATION = 2**48  # in a checkpoint, the slot from which their chunks follow replay's
 
 Tree = TypeVar("Tree")
@@ -112,7 +114,47 @@ def copy_as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
     """Always a copy, because simulators write their next step over the buffers that they returned."""
     if isinstance(value, Tensor):
         return value.detach().to(dtype, copy=True)
-    return torch.from_numpy(np.array(value, dtype=_NUMPY_TYPES[dtype], order="C"))
+    try:
+        return torch.from_numpy(np.array(value, dtype=_NUMPY_TYPES[dtype], order="C"))
+    except (RuntimeError, TypeError):  # NumPy reads no tensor that has a gradient, is on a GPU or is in bfloat16
+        return torch.from_numpy(np.array(_as_lists(value), dtype=_NUMPY_TYPES[dtype]))
+
+
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_lists(part) for part in value]
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+def copy_as_vector(values: Any, dtype: torch.dtype) -> Tensor:
+    """All the numbers in `values`, whatever containers they are in."""
+    try:
+        return copy_as_tensor(values, dtype).reshape(-1)
+    except (TypeError, ValueError):
+        return copy_as_tensor(_numbers(values), dtype)
+
+
+def _numbers(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | bytes) or not isinstance(value, Collection):
+        return [value]
+    return [x for part in (value.values() if isinstance(value, Mapping) else value) for x in _numbers(part)]
+
+
+def sanitised(x: Tensor) -> Tensor:
+    return x.nan_to_num(0.0).clamp(-LARGEST_VALUE, LARGEST_VALUE) if x.is_floating_point() else x
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """For building supple's own tensors, because a simulator may have made float64 PyTorch's default."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        if before != torch.float32:  # another thread may be in here too
+            torch.set_default_dtype(before)
 
 
 _NUMPY_TYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.uint8: np.uint8, torch.bool: np.bool_}
@@ -147,10 +189,10 @@ class Random:
         self.generator = torch.Generator(device).manual_seed(derive_seed(seed, stream))
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device=self.device)
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device=self.device)
 
     def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.generator, device=self.device)
+        return torch.rand(shape, generator=self.generator, dtype=torch.float32, device=self.device)
 
     def integers(self, high: int, *shape: int) -> Tensor:
         return torch.randint(high, shape, generator=self.generator, device=self.device)

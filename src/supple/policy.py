@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -17,7 +18,7 @@ from supple import storage
 from supple.accel import Accelerator
 from supple.config import Config, Fact, settings_that
 from supple.config.tree import from_stored, to_stored
-from supple.data import FORBIDDEN, Obs, Random, copy_as_tensor, to_device, where_rows
+from supple.data import FORBIDDEN, Obs, Random, copy_as_tensor, sanitised, to_device, where_rows
 from supple.errors import FileError, SettingError, SpaceError, warn
 from supple.export import onnx
 from supple.machine import find_device
@@ -50,6 +51,7 @@ class Policy(nn.Module):
         self.actions = ActionMap(spaces.action_space, config.action_bounds)
         self.groups, self.state_size = actor.encoder.groups, actor.encoder.carry.size
         self.layout = self.groups.layout()
+        self._watched = [name for name, (_, dtype) in self.layout.items() if dtype.is_floating_point]
         self.step_count = 0
         self.score: float | None = None
         self.expects_masks = False  # whether it has learned under action masks
@@ -91,7 +93,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Obs, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For a batch of tensors: the action, in the environment's units and shape, and the next state."""
-        action, state = self.actor(obs, state, noise)
+        action, state = self.actor({name: sanitised(x) for name, x in obs.items()}, state, noise)
         return self.actions.to_env(action), state
 
     def predict(
@@ -109,12 +111,13 @@ class Policy(nn.Module):
         """
         is_plain = deterministic and state is None and type(obs) is np.ndarray and obs.shape == self._plain_shape
         is_plain = is_plain and action_masks is None and not self.expects_masks
-        if is_plain and self._on_array is not None and obs.dtype.kind == "f":
+        if is_plain and self._on_array is not None and obs.dtype.kind == "f" and math.isfinite(np.vdot(obs, obs)):
             if (answer := self._on_array(obs)) is not None:
                 return self.actions.in_own_type(answer)[0], None
             self._on_array = None
         tensors, is_batch, device = self.groups.read(obs)
         rows = len(tensors[self.groups[0].name])
+        self._tell_if_not_finite(tensors)
         if action_masks is not None or self.actions.masks.size:
             tensors = self.with_masks(tensors, obs, action_masks)
             if self.expects_masks and FORBIDDEN not in tensors:
@@ -125,6 +128,16 @@ class Policy(nn.Module):
         if is_plain and self._on_array is None:
             self._on_array = self._forward.on_arrays(tensors, carried, None)
         return self.actions.answer(action, is_batch, device), State(values, self._identity) if self.state_size else None
+
+    def _tell_if_not_finite(self, obs: Obs) -> None:
+        """Of a tensor on a GPU it cannot tell without waiting for it."""
+        for name in self._watched:
+            if obs[name].is_cpu and not math.isfinite(np.vdot(x := obs[name].numpy(), x)) and not np.isfinite(x).all():
+                self._watched = []
+                return warn(
+                    f"The observation {name!r} holds a NaN or an infinity. The policy reads them as 0 and ±1e15, and "
+                    "acts within its bounds. Check the sensor. This is said once."
+                )
 
     def with_masks(self, tensors: Obs, obs: Any, action_masks: Any) -> Obs:
         """Provisional. `tensors`, which were read from `obs`, with the mask to act under."""
@@ -142,7 +155,7 @@ class Policy(nn.Module):
 
     def _carried(self, state: Any, episode_start: Any, rows: int) -> Tensor:
         if state is None:
-            return torch.zeros(rows, self.state_size, device=self.device)
+            return torch.zeros(rows, self.state_size, dtype=torch.float32, device=self.device)
         if not isinstance(state, State) or state.owner != self._identity:
             raise SpaceError("`state` comes from another policy. Pass what this one's `predict` returned, or None.")
         if len(state.values) != rows:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import TQC
-from stable_baselines3 import PPO, SAC, TD3, HerReplayBuffer
+from stable_baselines3 import DDPG, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -26,10 +26,10 @@ LOPSIDED = spaces.Box(np.float32([-4, 15.123456]), np.float32([4e-3, 60]))
 GROUPED = spaces.Dict([("z", box(2)), ("critic", spaces.Box(-1, 1, (2, 3))), ("mode", spaces.Discrete(3))])
 
 
-def trained(folder, env, steps=30, policy=None, **settings):
+def trained(folder, env, steps=30, policy=None, algorithm=SAC, **settings):
     kind = "MultiInputPolicy" if isinstance(getattr(env, "observation_space", None), spaces.Dict) else "MlpPolicy"
     settings = {"learning_starts": 10, "batch_size": 16, "buffer_size": 500, "seed": 0, "device": "cpu"} | settings
-    model = SAC(kind, env, policy_kwargs={"net_arch": [16, 16], **(policy or {})}, **settings).learn(steps)
+    model = algorithm(kind, env, policy_kwargs={"net_arch": [16, 16], **(policy or {})}, **settings).learn(steps)
     model.save(folder / "model.zip")
     return model, folder / "model.zip"
 
@@ -38,6 +38,41 @@ def sample(space, rows=64):
     batched = gymnasium.vector.utils.batch_space(space, rows)
     batched.seed(0)
     return batched.sample()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "expected"),
+    [
+        (TD3, {"policy_delay": 3, "target_policy_noise": 0.3}, ("td3", 2, 3, 0.3, 2)),
+        (DDPG, {}, ("ddpg", 1, 1, 0, 2)),
+        (TQC, {"top_quantiles_to_drop_per_net": 1, "policy": {"n_critics": 3, "n_quantiles": 7}}, ("tqc", 3, 1, 0, 1)),
+    ],
+)
+def test_td3_ddpg_and_tqc_act_and_value_alike_and_learn_on(algorithm, settings, expected, tmp_path):
+    model, path = trained(tmp_path, Sampled(action_space=LOPSIDED), algorithm=algorithm, **settings)
+    agent = supple.import_checkpoint(path, Sampled(action_space=LOPSIDED), compile=False, device="cpu")
+    config, obs = agent.config, sample(model.observation_space)
+    actor, critic = config.actor, config.critic
+    assert (config.recipe, critic.count, actor.delay, actor.target_noise, critic.drop) == expected
+    action = model.predict(obs, deterministic=True)[0]
+    assert largest_difference(agent.predict(obs)[0], action) <= 1e-5
+    with torch.no_grad():
+        values = model.critic(torch.tensor(obs), torch.tensor(model.policy.scale_action(action)))
+        values = values.mean(-1).T if algorithm is TQC else torch.cat(values, 1).T
+        assert largest_difference(agent.value(obs, action), values.numpy()) <= 1e-5
+        if algorithm is not TQC:
+            ours = agent.learner.target_actor({"obs": torch.tensor(obs)}, torch.zeros(len(obs), 0))[0]
+            torch.testing.assert_close(ours, model.actor_target(torch.tensor(obs)))
+    assert agent.learn(14).learner.optimizer("critic").step == 24
+
+
+def test_a_pickled_target_entropy_as_in_the_zoo_is_not_decoded(tmp_path):
+    """Version 1 held "auto" as a NumPy number, which it pickled."""
+    model, path = trained(tmp_path, Sampled())
+    model.target_entropy = np.float32(model.target_entropy)
+    model.save(path)
+    assert ":serialized:" in json.loads(zipfile.ZipFile(path).read("data"))["target_entropy"]
+    assert supple.import_checkpoint(path).learner.temperature.target_entropy == -2
 
 
 def test_a_pendulum_model_acts_alike_wherever_it_is_stored_and_learns_on(tmp_path):
@@ -183,8 +218,6 @@ class ReLU(torch.nn.Tanh):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: TD3("MlpPolicy", Sampled(), buffer_size=10), "td3"),
-        (lambda: TQC("MlpPolicy", Sampled(), buffer_size=10), "tqc"),
         (lambda: PPO("MlpPolicy", Sampled(), device="cpu"), "not SAC"),
         (lambda: SAC("MlpPolicy", Sampled(), buffer_size=10, use_sde=True), "use_sde"),
         (lambda: SAC("MlpPolicy", Sampled(), policy_kwargs={"features_extractor_class": Doubling}), "Doubling"),

@@ -11,7 +11,7 @@ from supple.cli.flags import parse_with_settings
 
 @dataclass
 class Options:
-    """Turn a checkpoint of UniLab, holosoma or Stable-Baselines3's SAC into a run folder."""
+    """Turn a checkpoint of UniLab, holosoma or Stable-Baselines3 into a run folder."""
 
     file: tyro.conf.Positional[Path]
     """The checkpoint: model_N.pt, or Stable-Baselines3's zip."""

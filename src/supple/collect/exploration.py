@@ -9,9 +9,8 @@ from torch import Tensor
 
 from supple.accel import Accelerator
 from supple.collect.parameter_noise import ParameterNoise
-from supple.collect.soundness import sanitised
 from supple.config import Config
-from supple.data import FORBIDDEN, Obs, Random, to_device, where_rows
+from supple.data import FORBIDDEN, Obs, Random, in_float32, sanitised, to_device, where_rows
 from supple.maths.categorical import one_hot_max, without
 from supple.nets.actors import Actor
 from supple.spaces import ActionMap
@@ -20,6 +19,7 @@ from supple.spaces import ActionMap
 class Explorer:
     """Its state is tensors that change only in place. It never reads a value back, except under parameter noise."""
 
+    @in_float32()
     def __init__(self, actor: Actor, actions: ActionMap, envs: int, config: Config, accelerator: Accelerator) -> None:
         device = accelerator.device
         self.settings, self.discrete, self.squash = config.exploration, actions.discrete, config.actor.squash

@@ -10,10 +10,10 @@ from supple.collect.episodes import on_host, success_of
 from supple.data import Random, where_rows
 from supple.envs.adapter import Adapter
 from supple.envs.info import find_success
-from supple.errors import EnvError, SettingError
+from supple.errors import EnvError, SettingError, warn
 from supple.policy import Policy
 
-LONGEST_EPISODE = 1_000_000
+LONG_EPISODE, LONGEST_EPISODE = 10_000, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,14 @@ class Cancelled(Exception):
     """An evaluation was given up."""
 
 
+def _tell_of_long_episode(steps: int) -> None:
+    message = f"An episode of the evaluation has not ended after {steps:,} steps. Set `max_episode_steps`."
+    if steps >= LONGEST_EPISODE:
+        raise EnvError(message)
+    if steps == LONG_EPISODE:
+        warn(message)
+
+
 @torch.no_grad()
 def evaluate(
     policy: Policy,
@@ -60,7 +68,7 @@ def evaluate(
     owed = (episodes + np.arange(count)) // count
     totals, steps = np.zeros(count), np.zeros(count, np.int64)
     returns, lengths, successes = [], [], []
-    obs, state = envs.reset(seed), torch.zeros(count, policy.state_size, device=policy.device)
+    obs, state = envs.reset(seed), torch.zeros(count, policy.state_size, dtype=torch.float32, device=policy.device)
     while owed.any():
         if is_cancelled():
             raise Cancelled
@@ -82,9 +90,7 @@ def evaluate(
                 lengths.append(int(steps[env]))
                 successes.append(success_of(on_host(find_success(step.info)), env))
             totals[env] = steps[env] = 0
-        if steps.max() >= LONGEST_EPISODE:
-            raise EnvError(
-                f"An episode has not ended after {LONGEST_EPISODE:,} steps. Give the environment a time limit."
-            )
+        if (longest := steps.max()) >= LONG_EPISODE and not policy.config.max_episode_steps:
+            _tell_of_long_episode(longest)
     known = [success for success in successes if success is not None]
     return Evaluation(returns, lengths, float(np.mean(known)) if known else None)

@@ -3,14 +3,8 @@
 import torch
 from torch import Tensor
 
-from supple.data import Obs
+from supple.data import LARGEST_VALUE, Obs
 from supple.spaces import Groups
-
-LARGEST_VALUE = 1e15  # anything larger comes from a simulator that blew up, and its square would overflow
-
-
-def sanitised(x: Tensor) -> Tensor:
-    return x.nan_to_num(0.0).clamp(-LARGEST_VALUE, LARGEST_VALUE) if x.is_floating_point() else x
 
 
 class Soundness:

@@ -98,6 +98,8 @@ class Config(Section):
         Fact.IS_DECIDED_ONCE,
     ] = None
     """Environments of each worker and rank. Unset: the recipe's for Gymnasium's and EnvPool's ids, else 1."""
+    max_episode_steps: Annotated[Count | None, Fact.MAKES_THE_ENV, Fact.IN_POLICY] = None
+    """A time limit for an environment that has none. For an id, it takes the place of the registered one."""
     action_bounds: Annotated[Annotated[tuple[Bound, Bound], BeforeValidator(as_plain)] | None, Fact.IN_POLICY] = None
     """Lowest and highest action, as numbers or per joint. Unset: the space's bounds."""
     steps: Annotated[Steps | None, Fact.IS_DECIDED_ONCE] = None

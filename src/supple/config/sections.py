@@ -209,6 +209,10 @@ class Recurrent(Section):
 
 
 class Images(Section):
+    groups: Annotated[Names, Fact.GIVES_WEIGHTS_MEANING] = ()
+    """Groups that are images though they are no `uint8` (`obs` for a plain space). They are stored in 256 levels."""
+    bounds: Annotated[tuple[Number, Number] | None, Fact.GIVES_WEIGHTS_MEANING] = None
+    """The darkest and the brightest value of those groups. Unset: their space's bounds."""
     channels: Annotated[Sizes, Field(min_length=1)] = (16, 32, 32)
     """Channels of the convolutions, each 3 × 3 with stride 2."""
     features: Size = 64

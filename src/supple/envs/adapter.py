@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import Obs, Step, copy_as_tensor, to_device, where_rows
+from supple.data import Obs, Step, copy_as_vector, to_device, where_rows
 from supple.envs.layers import layers
-from supple.errors import EnvError
+from supple.errors import EnvError, SettingError
 from supple.spaces import ActionMap, Groups, Spaces
 
 
@@ -17,6 +17,7 @@ class Adapter:
 
     groups: Groups
     actions: ActionMap
+    can_limit_episodes = False
 
     def __init__(self, env: Any, spaces: Spaces) -> None:
         self.env, self.spaces = env, spaces
@@ -27,6 +28,11 @@ class Adapter:
     def bind(self, groups: Groups, config: Config) -> None:
         """Says which groups to deliver. It comes after construction, because the recipe needs `spaces` first."""
         self.groups, self.actions = groups, ActionMap(self.spaces.action_space, config.action_bounds)
+        if config.max_episode_steps and not self.can_limit_episodes:
+            raise SettingError(
+                f"`max_episode_steps` cannot end the episodes of a {type(self.env).__name__}, which resets by itself. "
+                "Give it a time limit where it is made, or pass a function that makes one environment."
+            )
 
     def reset(self, seed: int) -> Obs:
         raise NotImplementedError
@@ -52,7 +58,7 @@ class Adapter:
 
     def per_env(self, value: Any, dtype: torch.dtype, what: str) -> Tensor:
         try:
-            tensor = copy_as_tensor(value, dtype).reshape(-1)
+            tensor = copy_as_vector(value, dtype)
         except (TypeError, ValueError):
             raise EnvError(
                 f"The environment gave a {type(value).__name__} as {what}, but should give numbers."
@@ -67,6 +73,11 @@ class Adapter:
             if len(tensor) != self.spaces.num_envs:
                 raise self._miscounted(len(tensor), what)
         return obs
+
+    def first_batch(self, raw: Any) -> Obs:
+        """Of a reset. It also tells where the environment's tensors are."""
+        self.device = self.groups.device_of(raw)
+        return self.batch_of(raw)
 
     def _miscounted(self, count: int, what: str) -> EnvError:
         return EnvError(

@@ -10,7 +10,7 @@ from supple.data import Obs, Step
 from supple.envs.adapter import Adapter, with_final, without_final
 from supple.envs.info import as_mapping
 from supple.envs.masks import BatchMasks, in_observation
-from supple.errors import EnvError
+from supple.errors import EnvError, SuppleError
 from supple.spaces import Spaces
 from supple.spaces.masks import mask_in
 
@@ -58,9 +58,11 @@ class Batched(Adapter):
             self.spaces.observation_space, gymnasium.spaces.Tuple | gymnasium.spaces.Sequence
         ):
             raw, info = raw[0], as_mapping(raw[-1])  # as Gymnasium has it
-        obs, is_batch, self.device = self.groups.read(raw)
-        if not is_batch or len(obs[self.groups[0].name]) != self.spaces.num_envs:
-            raise EnvError(f"`reset` should give an observation for each of {self.spaces.num_envs} environments.")
+        try:
+            obs = self.first_batch(raw)
+        except SuppleError as error:
+            count = self.spaces.num_envs
+            raise EnvError(f"`reset` should give an observation for each of {count} environments. {error}") from None
         self.masks = BatchMasks(self.actions.masks, self.batched, raw, info)
         return self.masks.added(obs, raw, info)
 

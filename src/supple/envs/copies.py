@@ -1,6 +1,7 @@
 """One or more `gymnasium.Env`s, stepped in turn and reset in the same step."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from time import perf_counter
 from typing import Any
@@ -26,6 +27,8 @@ LONGEST_RECORD = 100_000  # steps of an episode; a longer one is cut on resume
 class Copies(Adapter):
     """A simulator's state cannot be stored, but it can be reached again from its reset and the actions since."""
 
+    can_limit_episodes = True
+
     def __init__(self, envs: list[gymnasium.Env]) -> None:
         for name in ("observation_space", "action_space"):
             if not hasattr(envs[0], name):
@@ -37,12 +40,13 @@ class Copies(Adapter):
         self.records: list[dict[str, Any] | None] = [None] * len(envs)
         self.first_rows: list[Any] = []
         self.resting: set[int] = set()
+        self.lengths = [0] * len(envs)  # of the running episodes, under `max_episode_steps`
         self.finders: list[Finder | None] = [None] * len(envs)
         self.forbidden: list[Tensor] = []  # for each copy's latest observation, if they have masks
 
     def bind(self, groups: Groups, config: Config) -> None:
         super().bind(groups, config)
-        self.keeps_records = bool(config.resume_episodes)
+        self.keeps_records, self.limit = bool(config.resume_episodes), config.max_episode_steps
         self.is_flat, self.has_choices = self.actions.is_flat, self.actions.masks.size > 0
 
     def reset(self, seed: int) -> Obs:
@@ -75,9 +79,7 @@ class Copies(Adapter):
         if self.keeps_records:
             random = None if seed is not None else env.unwrapped.np_random.bit_generator.state
             self.records[index] = {"seed": seed, "random": random, "own": deepcopy(own_state(env)), "actions": []}
-        result = env.reset() if seed is None else env.reset(seed=seed)
-        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict):
-            raise EnvError("The environment's `reset` should return (obs, info), as Gymnasium's API asks.")
+        result, self.lengths[index] = _reset(env, seed), 0
         if self.has_choices:
             self.finders[index] = self.finders[index] or find_masks(env, *result)
             if self.forbidden or self.finders[index]:
@@ -99,12 +101,14 @@ class Copies(Adapter):
                 self.records[index] = record if len(record["actions"]) <= LONGEST_RECORD else None
             results.append(self.envs[index].step(self.actions.in_own_type(own) if self.is_flat else own))
         self.seconds += perf_counter() - started
-        if len(results[0]) != 5:
-            raise EnvError(
-                f"The environment's `step` returned {len(results[0])} values. Gymnasium's API asks for five: "
-                "obs, reward, terminated, truncated, info."
-            )
-        rows, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        try:
+            rows, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        except (TypeError, ValueError):
+            raise _not_five(results) from None
+        if type(infos[0]) is not dict or None in infos:
+            infos = tuple(map(_checked_info, infos))
+        if self.limit:
+            truncated = self._with_time_limit(truncated, self.limit)
         obs = successor = self.groups.from_rows(rows)
         if self.forbidden:
             for index in sorted(set(range(len(rows))) - self.resting):
@@ -128,6 +132,10 @@ class Copies(Adapter):
             len(rows),
             StackedInfo(infos),
         )
+
+    def _with_time_limit(self, truncated: Sequence[Any], limit: int) -> tuple[bool, ...]:
+        self.lengths = [length + (index not in self.resting) for index, length in enumerate(self.lengths)]
+        return tuple(bool(own) or length >= limit for own, length in zip(truncated, self.lengths, strict=True))
 
     def close(self) -> None:
         for env in self.envs if self.owned else ():
@@ -165,5 +173,35 @@ class Copies(Adapter):
                 self._note_mask(index, obs, info, terminated)
             if terminated or truncated:
                 break
-        self.records[index] = record | {"actions": list(record["actions"])}
+        self.records[index], self.lengths[index] = record | {"actions": list(record["actions"])}, len(record["actions"])
         return obs
+
+
+def _reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, Any]:
+    try:
+        result = env.reset() if seed is None else env.reset(seed=seed)
+    except TypeError as error:
+        if not re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+            raise
+        raise EnvError(
+            f"{error}. Write it as Gymnasium's API asks: `def reset(self, *, seed=None, options=None)`, with "
+            "`super().reset(seed=seed)` as its first line."
+        ) from None
+    if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping | None):
+        raise EnvError("The environment's `reset` should return (obs, info), as Gymnasium's API asks.")
+    return result
+
+
+def _checked_info(info: Any) -> Mapping[str, Any]:
+    if not isinstance(info, Mapping | None):
+        raise EnvError(f"The environment's `step` gave {info!r:.80} as its `info`. Give a dict, such as {{}}.")
+    return {} if info is None else info
+
+
+def _not_five(results: list[Any]) -> EnvError:
+    wrong = next(result for result in results if not isinstance(result, tuple | list) or len(result) != 5)
+    what = f"{len(wrong)} values" if isinstance(wrong, tuple | list) else f"{wrong!r:.80}"
+    return EnvError(
+        f"The environment's `step` returned {what}. Gymnasium's API asks for five: "
+        "obs, reward, terminated, truncated, info."
+    )

@@ -60,7 +60,7 @@ def open_env(env: Any, config: Config, count: int | None, shipped_count: int = 1
         opened = Opened(Pool(make_pool(0), make_pool), True)
     else:
         with ExitStack() as undo:
-            make = _maker(env, config.env_kwargs)
+            make = _maker(env, config.env_kwargs, _time_limit(config))
             first = _closing(make(), undo)
             is_shipped = is_shipped_id(env)
             adapter = adapt(wrap(first))
@@ -160,7 +160,12 @@ def _lineage(env: Any) -> set[str]:
     return {name for package, own in pairs for name in (package, f"{package}.{own}")}
 
 
-def _maker(env: Any, keywords: dict[str, Any]) -> Callable[[], Any]:
+def _time_limit(config: Config) -> dict[str, Any]:
+    """As a keyword of `gymnasium.make` and `envpool.make`, where it takes the place of the id's own."""
+    return {"max_episode_steps": config.max_episode_steps} if config.max_episode_steps else {}
+
+
+def _maker(env: Any, keywords: dict[str, Any], limit: dict[str, Any]) -> Callable[[], Any]:
     if not isinstance(env, str):
         try:
             inspect.signature(env, follow_wrapped=False).bind(**keywords)
@@ -173,11 +178,11 @@ def _maker(env: Any, keywords: dict[str, Any]) -> Callable[[], Any]:
     if module:  # `module:Id` registers an id; `module:name` is a class or function
         resolve(f"{module}:__name__", "env")
         if not any(name in (spec.id, spec.name) for spec in gymnasium.registry.values()) and "-" not in name:
-            return _maker(resolve(env, "env"), keywords)
+            return _maker(resolve(env, "env"), keywords, limit)
 
     def make() -> gymnasium.Env:
         try:
-            return gymnasium.make(name, **keywords)
+            return gymnasium.make(name, **keywords | limit)
         except gymnasium.error.DependencyNotInstalled as error:
             hint = install_hint("mujoco") if "mujoco" in str(error).lower() else str(error)
             raise EnvError(f"{name} needs a package that is not installed. {hint}") from error
@@ -205,9 +210,8 @@ def _pool_maker(name: str, config: Config, count: int) -> Callable[[int], Any]:
 
     def make(seed: int) -> Any:
         try:
-            return envpool.make(
-                name, env_type="gymnasium", num_envs=count, **{"seed": seed, **threads, **config.env_kwargs}
-            )
+            keywords = {"seed": seed, **threads, **config.env_kwargs, **_time_limit(config)}
+            return envpool.make(name, env_type="gymnasium", num_envs=count, **keywords)
         except (TypeError, ValueError) as error:
             raise EnvError(f"EnvPool cannot make {name} with these `env_kwargs`: {error}") from error
 

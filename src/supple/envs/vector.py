@@ -32,7 +32,7 @@ class Vector(Adapter):
         return self._first(*self.env.reset(seed=seed))
 
     def _first(self, raw: Any, info: Any) -> Obs:
-        obs, _, self.device = self.groups.read(raw)
+        obs = self.first_batch(raw)
         self.ended = torch.zeros(self.spaces.num_envs, dtype=torch.bool, device=self.device)
         self.masks = BatchMasks(self.actions.masks, self.env, raw, as_mapping(info))
         return self.masks.added(obs, raw, as_mapping(info))
@@ -96,7 +96,7 @@ class Pool(Vector):
         super().__init__(pool)
         if self.env.unwrapped.is_async:
             raise EnvError("This EnvPool is asynchronous. Make it with batch_size equal to num_envs.")
-        self.make = make
+        self.make, self.can_limit_episodes = make, make is not None
 
     def reset(self, seed: int) -> Obs:
         if self.make is not None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from supple.data import FORBIDDEN, Obs, Random
+from supple.data import FORBIDDEN, Obs, Random, in_float32
 from supple.errors import CodeError, import_extra
 from supple.nets.encoders import Encoder
 from supple.nets.normalizers import Normalizer
@@ -28,6 +28,7 @@ Act = Callable[[Obs, Tensor], Sequence[Tensor]]
 """(observation groups, state) to (action, next state)."""
 
 
+@in_float32()
 def checked_model(
     module: nn.Module, act: Act, encoder: Encoder, actions: ActionMap, has_masks: bool, metadata: Mapping[str, str]
 ) -> tuple[bytes, float]:
@@ -141,13 +142,17 @@ def _plausible_observations(encoder: Encoder, rows: int, random: Random) -> Obs:
         if group.kind == "image":
             x = random.integers(256, rows, *group.shape)
         elif group.kind == "discrete":
-            choices = np.asarray(group.space.nvec if group.shape else group.space.n)
-            x = random.integers(2**31, rows, *group.shape) % torch.tensor(choices) + torch.tensor(group.space.start)
+            choices = np.asarray(group.space.nvec if hasattr(group.space, "nvec") else group.space.n, np.int64)
+            x = random.integers(2**31, rows, *group.shape) % torch.tensor(choices) + torch.tensor(
+                group.space.start.astype(np.int64)
+            )
         else:
             x = random.normal(rows, *group.shape)
             if isinstance(seen := normalizers.get(str(index)), Normalizer):
                 x = (seen.mean + x.view(-1, len(seen.mean)) * seen.var.sqrt()).view(x.shape)
         obs[group.name] = x.to(group.dtype)
+        if group.levels:
+            obs[group.name] = group.levels[0] + x.float() * ((group.levels[1] - group.levels[0]) / 255)
         if group.kind == "sequence":
             obs[group.mask_name] = torch.arange(group.max_length) < random.integers(group.max_length + 1, rows, 1)
     return obs

@@ -14,7 +14,10 @@ import torch
 
 from supple.errors import FileError, SuppleError
 
-SUPPORTED = "supple imports FastSAC from UniLab and holosoma (model_N.pt), and SAC from Stable-Baselines3 (.zip)."
+SUPPORTED = (
+    "supple imports FastSAC from UniLab and holosoma (model_N.pt), "
+    "and SAC, TD3, DDPG and TQC from Stable-Baselines3 (.zip)."
+)
 # What interpreting wrong content raises, whether in `zipfile`, `json`, `torch.load` or a reader.
 _FAULTS = (ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, TypeError, ValueError)
 

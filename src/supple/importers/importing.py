@@ -36,7 +36,7 @@ def import_checkpoint(
     callbacks: Iterable[Callback] = (),
     **overrides: Any,
 ) -> Agent:
-    """An agent from a FastSAC checkpoint of UniLab or holosoma, or from a SAC model of Stable-Baselines3.
+    """An agent from a FastSAC checkpoint of UniLab or holosoma, or from Stable-Baselines3's SAC, TD3, DDPG or TQC.
 
     It acts as its source did, and with `env` it can go on learning. Keywords override the file's settings.
     Nothing in the file is unpickled.
@@ -91,6 +91,7 @@ def read_source(path: Path, squash: bool | None) -> Source:
             raise FileError(f"{path} is a zip, but not of a checkpoint. {SUPPORTED}")
     statistics = tuple(vars(net.statistics) for net in (source.actor, source.critic) if net.statistics)
     tensors = leaves((source.actor.weights, source.critic.weights, source.target_critic, source.moments, statistics))
+    tensors += leaves(source.target_actor)
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise FileError(f"{path} holds values that are not finite, so its run had diverged. Use an earlier checkpoint.")
     try:
@@ -116,7 +117,8 @@ def _fill(source: Source, path: Path, learner: Learner) -> None:
     critic = _statistics(source.critic, learner.critic.encoder.inputs)
     for net in (learner.actor, learner.target_actor, learner.average_actor):
         if net is not None:
-            load_weights(net, source.actor.weights | actor, path)
+            own = source.target_actor if net is learner.target_actor else None
+            load_weights(net, (own or source.actor.weights) | actor, path)
     load_weights(learner.critic, source.critic.weights | critic, path)
     load_weights(learner.target_critic, source.target_critic | critic, path)
     for name, moments in source.moments.items():

@@ -30,6 +30,13 @@ class Layout:
         return Layout(layers | {"head": list(heads)}, stacked=False)
 
     @staticmethod
+    def of_sequential(state: Mapping[str, Tensor], name: str) -> "Layout":
+        """An actor whose head is its last layer."""
+        *hidden, last = _indices(state, name) or [0]
+        places = _body(state, name, hidden) | {"head": last}
+        return Layout({ours: [f"{name}.{index}"] for ours, index in places.items()}, stacked=False)
+
+    @staticmethod
     def of_critics(state: Mapping[str, Tensor], pattern: str) -> "Layout":
         """`pattern` names a critic's `nn.Sequential`, with {} for its number."""
         members = [pattern.format(0)]

@@ -44,6 +44,7 @@ class Source:
     observation_space: gymnasium.Space | None  # for an import with no environment, if the file tells
     has_privileged_critic: bool
     acts_in_env_bounds: bool  # whether the source took `action_bounds` from its environment's space
+    target_actor: Tensors | None = None
     # These sources count in vector steps, so these settings wait for the number of environments.
     updates_per_vector_step: float | None = None
     capacity_per_env: int | None = None

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's SAC.
+"""Stable-Baselines3's SAC, TD3 and DDPG, and sb3-contrib's TQC.
 
 The zip's `data` is JSON. An object in it is a pickle, which is never decoded, beside its attributes as plain values
 or text, which are all that is read here.
@@ -25,44 +25,53 @@ _ACTIVATIONS = {name: name.lower() for name in ("ReLU", "SiLU", "ELU", "Tanh", "
     "LeakyReLU": "leaky_relu"
 }
 _PLAIN_EXTRACTORS = ("FlattenExtractor", "CombinedExtractor")
-_CRITIC_LOSS_FACTOR = 2  # the source halves the sum over critics, and we do not
+_RECIPES = {
+    "stable_baselines3.sac.policies": "sac",
+    "stable_baselines3.td3.policies": "td3",  # and DDPG, which there is TD3 with one critic
+    "sb3_contrib.tqc.policies": "tqc",
+}
 
 
 def read_stable_baselines3(members: Mapping[str, bytes], path: Path) -> Source:
     data = json.loads(members["data"])
     options = data["policy_kwargs"]
     _refuse_unsupported(data, path)
+    recipe = _RECIPES[data["policy_class"]["__module__"]]
     files = {name.removesuffix(".pth"): load_tensors(x, path) for name, x in members.items() if name.endswith(".pth")}
-    state, variables = files["policy"], files["pytorch_variables"]
-    actor_layout = Layout.of_actor(state, "actor.latent_pi", ["actor.mu", "actor.log_std"])
+    state = files["policy"]
+    if recipe == "td3":
+        actor_layouts = [Layout.of_sequential(state, f"{name}.mu") for name in ("actor", "actor_target")]
+    else:
+        actor_layouts = [Layout.of_actor(state, "actor.latent_pi", ["actor.mu", "actor.log_std"])]
     critic_layout, target_layout = (Layout.of_critics(state, f"{name}.qf{{}}") for name in ("critic", "critic_target"))
-    layouts.refuse_strangers(state, [actor_layout, critic_layout, target_layout], path)
-    actor, critic = actor_layout.convert(state), critic_layout.convert(state)
-    actions = len(state["actor.mu.bias"])
+    layouts.refuse_strangers(state, [*actor_layouts, critic_layout, target_layout], path)
+    (actor, *target_actor), critic = (layout.convert(state) for layout in actor_layouts), critic_layout.convert(state)
+    actions, critics = len(actor["head.bias"]) // (1 if recipe == "td3" else 2), len(critic["head.weight"])
 
-    learns_alpha = "log_ent_coef" in variables
-    alpha = variables["log_ent_coef"].detach().double().exp() if learns_alpha else variables["ent_coef_tensor"]
     activation = _activation(options, path)
     settings = {
-        "recipe": "sac",
+        "recipe": "ddpg" if recipe == "td3" and critics == 1 else recipe,
         **{name: data[name] for name in ("gamma", "tau", "batch_size", "learning_starts")},
         "n_step": data.get("n_steps", 1),
         "replay.capacity": data["buffer_size"],
         "updates_per_step": _updates_per_step(data),
         "actor": layouts.shape_settings(actor) | {"activation": activation},
-        "critic": layouts.shape_settings(critic) | {"activation": activation, "count": len(critic["head.weight"])},
-        # The source counts the interval within one call of `train`, so it is never longer than that call.
-        "critic.target_period": min(data["target_update_interval"], max(data["gradient_steps"], 1)),
-        "temperature.initial": float(alpha),
-        "temperature.learn": learns_alpha,
-        "temperature.entropy_ratio": -float(data["target_entropy"]) / actions,
+        "critic": layouts.shape_settings(critic) | {"activation": activation, "count": critics},
+        **(_deterministic_settings(data) if recipe == "td3" else _soft_settings(data, files, actions)),
     }
+    if recipe == "tqc":
+        settings |= {
+            "critic.atoms": critic["head.bias"].shape[-1],
+            "critic.drop": data["top_quantiles_to_drop_per_net"],
+        }
+    # We sum the loss over critics, as their TD3 does. Their SAC halves that sum, and their TQC takes the mean.
+    loss_factor = {"td3": 1, "sac": 2, "tqc": critics}[recipe]
     moments = {"temperature": layouts.temperature_moments(files.get("ent_coef_optimizer"))}
     optimizer = _adam(options)
     if optimizer:
-        settings |= _adam_settings(optimizer, files)
-        moments["actor"] = actor_layout.moments(state, files["actor.optimizer"])
-        moments["critic"] = layouts.scaled(critic_layout.moments(state, files["critic.optimizer"]), _CRITIC_LOSS_FACTOR)
+        settings |= _adam_settings(optimizer, files, loss_factor)
+        moments["actor"] = actor_layouts[0].moments(state, files["actor.optimizer"])
+        moments["critic"] = layouts.scaled(critic_layout.moments(state, files["critic.optimizer"]), loss_factor)
     if isinstance(data["learning_rate"], int | float):
         settings |= {f"{name}.lr": data["learning_rate"] for name in ("actor", "critic", "temperature")}
 
@@ -73,6 +82,7 @@ def read_stable_baselines3(members: Mapping[str, bytes], path: Path) -> Source:
         actor=Net(actor, layouts.input_size(actor), groups),
         critic=Net(critic, layouts.input_size(critic) - actions, groups),
         target_critic=target_layout.convert(state),
+        target_actor=next(iter(target_actor), None),
         moments=moments,
         action_shape=_shape(data["action_space"]) or (actions,),
         action_bounds=_bounds(data["action_space"], actions),
@@ -83,10 +93,31 @@ def read_stable_baselines3(members: Mapping[str, bytes], path: Path) -> Source:
     )
 
 
+def _soft_settings(data: Mapping[str, Any], files: Mapping[str, Any], actions: int) -> Tree:
+    variables, target = files["pytorch_variables"], data["target_entropy"]
+    learns_alpha = "log_ent_coef" in variables
+    alpha = variables["log_ent_coef"].detach().double().exp() if learns_alpha else variables["ent_coef_tensor"]
+    return {
+        # The source counts the interval within one call of `train`, so it is never longer than that call.
+        "critic.target_period": min(data["target_update_interval"], max(data["gradient_steps"], 1)),
+        "temperature.initial": float(alpha),
+        "temperature.learn": learns_alpha,
+        # Version 1 pickles it where it was "auto", which is −actions. A number that the user gave is plain.
+        "temperature.entropy_ratio": 1.0 if isinstance(target, dict) else -float(target) / actions,
+    }
+
+
+def _deterministic_settings(data: Mapping[str, Any]) -> Tree:
+    periods = dict.fromkeys(("actor.delay", "actor.target_period", "critic.target_period"), data["policy_delay"])
+    clip = data["target_noise_clip"]
+    noise = {"actor.target_noise": data["target_policy_noise"] if clip else 0, "actor.target_noise_clip": clip}
+    return periods | noise | {"actor.reduction": "first"}
+
+
 def _refuse_unsupported(data: Mapping[str, Any], path: Path) -> None:
     module = str(data["policy_class"].get("__module__"))
-    if module != "stable_baselines3.sac.policies":
-        raise FileError(f"{path} holds a policy of {module!r:.100}, which is not SAC's own. {SUPPORTED}")
+    if module not in _RECIPES:
+        raise FileError(f"{path} holds a policy of {module!r:.100}, which is not SAC's, TD3's or TQC's. {SUPPORTED}")
     if data.get("use_sde"):
         raise FileError(f"{path} was trained with `use_sde`, and supple has no gSDE. Import a model without it.")
     extractor = data["policy_kwargs"].get("features_extractor_class")
@@ -121,7 +152,7 @@ def _adam(options: Mapping[str, Any]) -> str | None:
     return name if name in ("Adam", "AdamW") and is_plain else None
 
 
-def _adam_settings(optimizer: str, files: Mapping[str, Any]) -> Tree:
+def _adam_settings(optimizer: str, files: Mapping[str, Any], loss_factor: int) -> Tree:
     """Without the rate, which is where a schedule ended, often at 0."""
     settings = {
         f"{role}.{name}": value
@@ -130,7 +161,7 @@ def _adam_settings(optimizer: str, files: Mapping[str, Any]) -> Tree:
         if name != "lr"
     }
     if optimizer == "Adam":  # whose decay is a part of the gradient
-        settings["critic.weight_decay"] *= _CRITIC_LOSS_FACTOR
+        settings["critic.weight_decay"] *= loss_factor
     return settings
 
 

@@ -116,7 +116,8 @@ class Adam(Optimizer):
         if decay and not self.decoupled:
             gradient = gradient + decay * torch.cat([weight.reshape(-1) for weight in weights])
         # A skipped step has a zero gradient and rates of zero, so nothing moves.
-        gradient, lr, rate1, rate2 = torch.where(ok, gradient, 0), lr * ok, (1 - beta1) * ok, (1 - beta2) * ok
+        gradient, taken = torch.where(ok, gradient, 0), ok.float()
+        lr, rate1, rate2 = lr * taken, (1 - beta1) * taken, (1 - beta2) * taken
         self.step.add_(ok)
         # In place, because eagerly each temporary of this size costs more than the arithmetic.
         self.exp_avg.mul_(1 - rate1).addcmul_(gradient, rate1)

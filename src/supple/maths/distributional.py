@@ -30,6 +30,6 @@ def quantile_huber(quantiles: Tensor, samples: Tensor) -> Tensor:
     [..., quantile] and [..., sample] give [...].
     """
     count = quantiles.shape[-1]
-    levels = (torch.arange(count, device=quantiles.device) + 0.5) / count
+    levels = (torch.arange(count, dtype=quantiles.dtype, device=quantiles.device) + 0.5) / count
     error = samples[..., None, :] - quantiles[..., None]
     return ((levels[:, None] - (error < 0).float()).abs() * huber(error)).mean((-2, -1))

@@ -10,9 +10,9 @@ def merge_moments(mean: Tensor, var: Tensor, count: Tensor, x: Tensor, used: Ten
     """
     added = used.sum()
     total = count + added
-    weights = used / added.clamp(min=1)
+    weights = used.to(x.dtype) / added.clamp(min=1)
     batch_mean = weights @ x
     batch_var = weights @ (x - batch_mean).square()
-    share = added / total.clamp(min=1)
+    share = added.to(x.dtype) / total.clamp(min=1)
     shift = batch_mean - mean
     return mean + share * shift, var.lerp(batch_var, share) + share * (1 - share) * shift.square(), total

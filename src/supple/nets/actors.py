@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from supple.config import Actor as ActorSettings
 from supple.config import Config
-from supple.data import FORBIDDEN, HISTORY_MASK, ROWS, Obs
+from supple.data import FORBIDDEN, HISTORY_MASK, ROWS, Obs, in_float32
 from supple.maths.categorical import one_hot_max, without
 from supple.maths.gaussian import log_density, log_tanh_jacobian, squash_into
 from supple.nets.choices import SAMPLES, Choices, Chosen
@@ -103,13 +103,14 @@ class Categorical(Deterministic):
 
     def propose(self, output: Tensor, noise: Tensor, smooth: bool) -> Proposal:
         log_prob = output.log_softmax(-1).T
-        every_action = torch.eye(len(log_prob), device=output.device)[:, None]
+        every_action = torch.eye(len(log_prob), dtype=output.dtype, device=output.device)[:, None]
         return Proposal(every_action, log_prob, log_prob.exp(), output.new_zeros(()))
 
 
 class Actor(nn.Module):
     """A Box or a Discrete has one `distribution`. In any other space `choices` come first, and it gives the rest."""
 
+    @in_float32()
     def __init__(self, observation_space: gymnasium.Space, actions: ActionMap, config: Config) -> None:
         super().__init__()
         settings = self.settings = config.actor

@@ -31,7 +31,7 @@ class Inputs(nn.Module):
         for index, group in enumerate(self.groups):
             x = obs[group.name]
             if group.kind == "image":
-                x = x.float() / 255
+                x = (group.quantised(x) if x.is_floating_point() else x).float() / 255  # an export takes it raw
             elif group.kind == "discrete":
                 x = _one_hot(x, group)
             elif str(index) in self.normalizers:
@@ -58,7 +58,7 @@ def flat_size(group: Group) -> int:
 
 
 def _choices(group: Group) -> list[int]:
-    return np.ravel(group.space.nvec if group.shape else group.space.n).tolist()
+    return np.ravel(group.space.nvec if hasattr(group.space, "nvec") else group.space.n).tolist()
 
 
 def _one_hot(x: Tensor, group: Group) -> Tensor:

@@ -1,5 +1,7 @@
 """A small convolutional encoder, after DrQ."""
 
+import math
+
 from torch import Tensor, nn
 
 from supple.config import Images
@@ -12,7 +14,8 @@ class Pixels(nn.Module):
     def __init__(self, group: Group, frames: int, settings: Images) -> None:
         super().__init__()
         self.channels_last = group.channels_last
-        shape = group.shape if len(group.shape) == 3 else (1, *group.shape)
+        shape = self.shape = (1, *group.shape)[-3:]
+        frames *= math.prod(group.shape[:-3])  # that the environment has stacked
         channels, height, width = (shape[2], *shape[:2]) if self.channels_last else shape
         self.input_shape = (frames * channels, height, width)
         layers: list[nn.Module] = []
@@ -25,6 +28,6 @@ class Pixels(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         if self.channels_last:
-            frames = frames.permute(0, 1, 4, 2, 3)
+            frames = frames.reshape(-1, *self.shape).permute(0, 3, 1, 2)
         maps = self.convolutions(frames.reshape(-1, *self.input_shape) - 0.5)
         return self.norm(self.linear(maps.flatten(1))).tanh()

@@ -51,7 +51,7 @@ class Batches:
         slots = buffer.slot(start + rows, env)
         # Fewer sequences cover a segment's first rows. Their weight makes up for it, so that all rows count alike.
         covering = (earlier[:, None] + 1 + self._range(settings.length)).clamp(max=settings.length)
-        weight = buffer.is_transition[slots].cummin(1).values / covering
+        weight = buffer.is_transition[slots].cummin(1).values.float() / covering
         reward, discount, steps = n_step_return(*self.outcomes(start + rows, env), self.powers)
         action, reward, discount = (x.flatten(0, 1) for x in (buffer.action[slots], reward, discount))
         return Batch(obs | {ROWS: rows}, action, reward, discount, obs | {ROWS: rows + steps}, weight.flatten())

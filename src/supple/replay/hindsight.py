@@ -81,7 +81,11 @@ class Hindsight:
     def _rewards(self, achieved: Tensor, goals: Tensor) -> Tensor:
         if self.compute_reward is None:
             raise EnvError(NO_COMPUTE_REWARD)
-        return _judge(self.compute_reward, achieved, goals) if len(goals) else torch.zeros(0, device=goals.device)
+        return (
+            _judge(self.compute_reward, achieved, goals)
+            if len(goals)
+            else torch.zeros(0, dtype=torch.float32, device=goals.device)
+        )
 
     def outcomes(
         self,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,12 +12,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from supple.config import Config
-from supple.data import Obs, copy_as_tensor
+from supple.config import Config, Images
+from supple.data import Obs, copy_as_tensor, has_shape
 from supple.errors import SpaceError, suggest, warn
 
 PLAIN = "obs"  # the name of the only group of a space that is no Dict or Tuple
 PRIVILEGED = ("critic", "privileged_state")
+SMALLEST_CAMERA = 32  # pixels a side
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # as Gymnasium's goal environments name them
 
 
@@ -28,6 +29,7 @@ class Group:
     path: tuple[str | int, ...]
     space: Any
     max_length: int
+    levels: tuple[float, float] | None = None  # of an image that is no uint8: the values that 0 and 255 stand for
 
     @cached_property
     def name(self) -> str:
@@ -40,9 +42,7 @@ class Group:
     @cached_property
     def kind(self) -> Literal["vector", "discrete", "image", "sequence"]:
         match self.space:
-            case spaces.Box() if self.space.dtype == np.uint8 and len(self.space.shape) > 3:
-                raise SpaceError(f"The group {self.name!r} is a stack of images. Pass one frame, and set `history`.")
-            case spaces.Box() if self.space.dtype == np.uint8 and len(self.space.shape) > 1:
+            case spaces.Box() if self.levels or (self.space.dtype == np.uint8 and len(self.space.shape) > 1):
                 return "image"
             case spaces.Box() | spaces.MultiBinary():
                 return "vector"
@@ -69,7 +69,7 @@ class Group:
 
     @cached_property
     def channels_last(self) -> bool:
-        return len(self.shape) == 3 and self.shape[2] < self.shape[0]
+        return len(self.shape) >= 3 and self.shape[-1] < self.shape[-3]
 
     def pick(self, obs: Any) -> Any:
         try:
@@ -91,18 +91,84 @@ class Group:
         """From this group's value for each environment."""
         if self.kind == "sequence":
             return self._pad(values)
-        if isinstance(values, list) and isinstance(values[0], Tensor):
-            values = torch.stack(values)
         try:
-            tensor = copy_as_tensor(values, self.dtype)
-        except (ValueError, TypeError) as error:
+            if isinstance(values, list) and isinstance(values[0], Tensor):
+                values = torch.stack(values)
+            tensor = copy_as_tensor(values, torch.float32) if self.kind == "vector" else _in_own_type(values)
+        except (ValueError, TypeError, RuntimeError):
+            tensor = self._row_by_row(values)
+        if tensor.shape[1:] != self.shape or not tensor.ndim:
+            tensor = self._reshaped(tensor)
+        return {self.name: tensor if self.kind == "vector" else self._whole(tensor)}
+
+    def _row_by_row(self, values: Any) -> Tensor:
+        """One copy may give 0.3 where another gives [0.3]."""
+        try:
+            return torch.cat([self._reshaped(copy_as_tensor(row, torch.float32).cpu()[None]) for row in values])
+        except SpaceError:
+            raise
+        except (ValueError, TypeError, RuntimeError) as error:
             raise SpaceError(f"The observation {self.name!r} is not an array of shape {self.shape}: {error}") from None
-        if tensor.shape[1:] != self.shape:
+
+    def _reshaped(self, tensor: Tensor) -> Tensor:
+        if not tensor.ndim or not has_shape(tensor.shape[1:], self.shape):
             raise SpaceError(
                 f"The observation {self.name!r} has the shape {tuple(tensor.shape[1:])}, "
                 f"but its space has {self.shape}."
             )
-        return {self.name: tensor}
+        return tensor.reshape(len(tensor), *self.shape)
+
+    def _whole(self, given: Tensor) -> Tensor:
+        """As the levels of an image or as discrete values. What that loses is told of, unless it is on a GPU."""
+        is_as_stored = given.dtype == self.dtype and not self.levels
+        if is_as_stored and (self.kind == "image" or not given.is_cpu or self._are_choices(given.numpy())):
+            return given
+        whole = self.quantised(given) if self.levels else given.to(self.dtype)
+        if given.is_cpu:
+            values = given.double().numpy()
+            low, high = self.levels or ((0, 255) if self.kind == "image" else self._ends)
+            slack = (high - low) / 255 if self.levels else 0
+            is_kept = (values >= low - slack) & (values <= high + slack) & (bool(slack) | (values == values.round()))
+            if not is_kept.all():
+                self._tell_of_loss(values[~is_kept][0])
+        return whole
+
+    def quantised(self, image: Tensor) -> Tensor:
+        assert self.levels is not None
+        low, high = self.levels
+        return ((image.float() - low) * (255 / (high - low)) + 0.5).nan_to_num(0.0).clamp(0, 255).to(torch.uint8)
+
+    @cached_property
+    def _ends(self) -> tuple[Any, Any]:
+        """The lowest and highest discrete value."""
+        if not self.shape:
+            return int(self.space.start), int(self.space.start) + int(np.sum(_counts(self.space))) - 1
+        return self.space.start.astype(np.int64), self.space.start.astype(np.int64) + _counts(self.space) - 1
+
+    def _are_choices(self, values: np.ndarray) -> bool:
+        low, high = self._ends
+        if values.ndim == 1 and 0 < len(values) <= 64:  # for so few, a list is several times as quick
+            return low <= min(listed := values.tolist()) and max(listed) <= high
+        return not ((values < low) | (values > high)).any()
+
+    def _tell_of_loss(self, value: Any) -> None:
+        if vars(self).setdefault("_first_lost", value) is not value:
+            return
+        cure = "Declare a space that holds every value."
+        if self.kind == "image":
+            cure = "Set `images.bounds` to its range." if self.levels else "Give whole numbers from 0 to 255."
+        held = f"the range {self.levels}" if self.levels else f"its space {self.space!s:.200}"
+        warn(
+            f"The observation {self.name!r} has the value {value:g}, which {held} cannot hold, so the networks cannot "
+            f"tell it from others. {cure} This is said once."
+        )
+
+    @cached_property
+    def _choices_in_an_item(self) -> list["Group"]:
+        leaves = leaves_of(self.space.feature_space)
+        return [
+            Group(path, leaf, 0) for path, leaf in leaves if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+        ]
 
     def _pad(self, lists: Any) -> Obs:
         item_space = self.space.feature_space
@@ -115,13 +181,24 @@ class Group:
                 warn(f"A list in {self.name!r} has more than {self.max_length} items, and is cut. Raise `max_length`.")
             for column, item in enumerate(items[: self.max_length]):
                 item = item.cpu() if isinstance(item, Tensor) else item
-                if item_space.shape is not None and np.shape(item) != item_space.shape:
+                if item_space.shape is not None and not has_shape(np.shape(item), item_space.shape):
                     raise SpaceError(
                         f"An item of {self.name!r} has the shape {tuple(np.shape(item))}, "
                         f"but its space has {item_space.shape}."
                     )
+                for leaf in self._choices_in_an_item:
+                    if not leaf._are_choices(np.reshape(value := leaf.pick(item), (1, *leaf.shape))):
+                        raise SpaceError(f"An item of {self.name!r} has the value {value}, outside {leaf.space}.")
                 padded[row, column], mask[row, column] = np.asarray(spaces.flatten(item_space, item)), True
         return {self.name: torch.from_numpy(padded), self.mask_name: torch.from_numpy(mask)}
+
+
+def _counts(space: Any) -> np.ndarray:
+    return np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
+
+
+def _in_own_type(values: Any) -> Tensor:
+    return values.detach().clone() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
 
 
 def _list_depth(value: Any) -> float:
@@ -140,6 +217,7 @@ class Groups(tuple[Group, ...]):
     @staticmethod
     def read_by(network: Literal["actor", "critic"], space: gymnasium.Space, config: Config) -> "Groups":
         leaves = [Group(path, leaf, config.max_length) for path, leaf in leaves_of(space)]
+        leaves = [_as_image(leaf, config.images) if leaf.name in config.images.groups else leaf for leaf in leaves]
         names: Sequence[str] | None = getattr(config, network).observations
         if names is None:
             hidden = PRIVILEGED if network == "actor" else ()
@@ -155,6 +233,7 @@ class Groups(tuple[Group, ...]):
                         + suggest(name, known)
                     )
                 chosen += matches
+        chosen = [leaf for leaf in chosen if 0 not in (leaf.space.shape or ())]
         if not chosen:
             raise SpaceError(f"The {network} has no observation to read. Name a group in `{network}.observations`.")
         return Groups(chosen)
@@ -189,6 +268,11 @@ class Groups(tuple[Group, ...]):
             name: tensor for group in self for name, tensor in group.tensors([group.pick(row) for row in rows]).items()
         }
 
+    def device_of(self, obs: Any) -> torch.device | None:
+        """None where it holds arrays."""
+        value = next((group for group in self if group.kind != "sequence"), self[0]).pick(obs)
+        return value.device if isinstance(value, Tensor) else None
+
     def read(self, obs: Any) -> tuple[Obs, bool, torch.device | None]:
         """From one observation or a batch. Also says whether it was a batch, and its device if it held tensors."""
         telling = next((group for group in self if group.kind != "sequence"), self[0])
@@ -196,6 +280,34 @@ class Groups(tuple[Group, ...]):
         is_batch = telling.is_batch(value)
         tensors = self.from_batch(obs) if is_batch else self.from_rows([obs])
         return tensors, is_batch, value.device if isinstance(value, Tensor) else None
+
+
+def _as_image(group: Group, settings: Images) -> Group:
+    space = group.space
+    if not isinstance(space, spaces.Box) or len(space.shape) < 2:
+        raise SpaceError(
+            f"`images.groups` names {group.name!r}, which is a {space!s:.200}. Name a Box with two axes or more."
+        )
+    low, high = settings.bounds or (float(space.low.min()), float(space.high.max()))
+    if not 0 < high - low < 1e30:
+        raise SpaceError(
+            f"The image {group.name!r} has values from {low} to {high}. Set `images.bounds` to its darkest and "
+            "brightest value, such as (0, 1), (-1, 1) or (0, 255)."
+        )
+    return group if space.dtype == np.uint8 else replace(group, levels=(low, high))
+
+
+def check_images(groups: "Groups", config: Config) -> None:
+    names = [group.name for group in groups]
+    for name in set(config.images.groups) - set(names):
+        raise SpaceError(f"`images.groups` names {name!r}, but the networks read {names}.{suggest(name, names)}")
+    for group in groups if config.critic.encoder is None else ():
+        if group.kind == "vector" and sum(size >= SMALLEST_CAMERA for size in group.shape) >= 2:
+            warn(
+                f"The observation {group.name!r}, {group.space.dtype} of shape {group.shape}, is read as "
+                f"{math.prod(group.shape):,} separate numbers. If it is an image, name it in `images.groups`: it then "
+                "gets convolutions, and a quarter of the memory."
+            )
 
 
 def _goals(space: gymnasium.Space, config: Config) -> tuple[Group, ...]:

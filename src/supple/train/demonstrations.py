@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from supple.collect.soundness import LARGEST_VALUE
-from supple.data import FORBIDDEN, Obs, Step, copy_as_tensor, leaves, to_device
+from supple.data import FORBIDDEN, LARGEST_VALUE, Obs, Step, copy_as_tensor, leaves, to_device
 from supple.errors import FileError, SpaceError, import_extra, suggest, warn
 from supple.replay.demonstrations import Segment
 from supple.spaces import Spaces
@@ -122,4 +121,4 @@ def _observe(trainer: Trainer, segment: Segment) -> None:
     learner.observe({name: x[:-1] for name, x in segment.obs.items()}, every)
     if trainer.scales_rewards:
         returns = accumulate(segment.reward.tolist(), lambda total, reward: trainer.config.gamma * total + reward)
-        learner.reward_scale.observe(torch.tensor(list(returns), device=trainer.device), every)
+        learner.reward_scale.observe(torch.tensor(list(returns), dtype=torch.float32, device=trainer.device), every)

@@ -28,6 +28,7 @@ from supple.runs.checkpoints import Checkpoint
 from supple.runs.edits import with_edits
 from supple.runs.folder import weights_at
 from supple.spaces import ActionMap, Groups, Spaces
+from supple.spaces.groups import check_images
 from supple.spaces.matching import check_same_meaning, check_same_spaces
 from supple.train import sizes
 from supple.user_code import import_path, is_importable
@@ -267,6 +268,8 @@ def _finish(
     config = override(config, unset | {"env": source, "num_envs": _envs_each(config, spaces)})
 
     groups = Groups.stored(spaces.observation_space, config)
+    if stored is None:
+        check_images(groups, config)
     has_lists = any(group.kind == "sequence" for group in groups)
     actions = ActionMap(spaces.action_space, config.action_bounds)
     has_choices, has_amounts = actions.masks.size > 0, actions.continuous > 0

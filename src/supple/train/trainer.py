@@ -13,7 +13,7 @@ from supple.collect.exploration import Explorer
 from supple.collect.soundness import Soundness
 from supple.collect.source import Arrival, Clock
 from supple.config import Config
-from supple.data import FORBIDDEN, Batch, Obs, Transition, map_tensors, to_device
+from supple.data import FORBIDDEN, Batch, Obs, Transition, in_float32, map_tensors, to_device
 from supple.distributed import ALONE, Ranks
 from supple.errors import warn
 from supple.learn.networks import Learner
@@ -43,6 +43,7 @@ class _Seen(NamedTuple):
 
 
 class Trainer:
+    @in_float32()
     def __init__(self, spaces: Spaces, config: Config, machine: Machine, ranks: Ranks = ALONE) -> None:
         self.spaces, self.config, self.machine, self.ranks = spaces, config, machine, ranks
         self.device = find_device(machine.device)
@@ -174,7 +175,7 @@ class Trainer:
     def record_nothing(self) -> None:
         """The other ranks may record a step, and this one has none."""
         if self.ranks.size > 1:
-            nothing = torch.zeros(self.config.num_envs or 1, device=self.device)
+            nothing = torch.zeros(self.config.num_envs or 1, dtype=torch.float32, device=self.device)
             obs = to_device(self.groups.zeros(len(nothing)), self.device)
             self._observe(obs, nothing.bool(), nothing if self.scales_rewards else None)
             self.policy.step_count = self.clock.now = self.clock.now + self.ranks.total(0)
