@@ -136,9 +136,12 @@ def copy_as_vector(values: Any, dtype: torch.dtype) -> Tensor:
 
 def _numbers(value: Any) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):  # several numbers in it may be terms, and not one for each environment
+        inside = _numbers(list(value.values()))
+        return inside if len(inside) == 1 else [value]
     if isinstance(value, str | bytes) or not isinstance(value, Collection):
         return [value]
-    return [x for part in (value.values() if isinstance(value, Mapping) else value) for x in _numbers(part)]
+    return [number for part in value for number in _numbers(part)]
 
 
 def sanitised(x: Tensor) -> Tensor:

@@ -149,7 +149,7 @@ class Learner(nn.Module):
         if self.target_actor is not None:
             polyak_average(self.target_actor, self.actor, actor_tau * terms.get("actor_ok", 1))
         if self.average_actor is not None and self.config.actor.average and "actor_ok" in terms:
-            polyak_average(self.average_actor, self.actor, self.config.actor.average * terms["actor_ok"])
+            polyak_average(self.average_actor, self.actor, self.config.actor.average * terms["actor_ok"].float())
 
     def observe(self, obs: Obs, real: Tensor) -> None:
         """A frozen network keeps its normaliser too."""

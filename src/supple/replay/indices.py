@@ -118,7 +118,7 @@ class Prioritised(Uniform):
         """(N·P(i))^−β, up to a factor. `recency` weighs the samples, which in the mean is to draw by it."""
         slots = self.located[: len(weight)]
         odds, newest = self.odds[slots], buffer.newest[slots % buffer.envs]
-        position = 1 - (newest - _row_in(buffer, slots) - 0.5) / newest.clamp(1, buffer.rows)
+        position = 1 - ((newest - _row_in(buffer, slots)).float() - 0.5) / newest.clamp(1, buffer.rows)
         factor = torch.where(odds > 0, odds**-self.settings.importance * position**self.settings.recency, 0)
         return weight * (factor / factor.mean().clamp(min=1e-30))[:, None]
 
