@@ -28,52 +28,61 @@ class Chosen(NamedTuple):
 class Stage(nn.Module):
     """Some discrete entries, as a table [value, entry] in which the shorter ones are padded."""
 
-    places: Tensor
+    places: Tensor  # of each cell's value, among the stage's values
+    cells: Tensor  # of each value, in the table
     is_padding: Tensor
 
-    def __init__(self, sizes: np.ndarray, starts: np.ndarray, is_first: bool, is_last: bool) -> None:
+    def __init__(self, sizes: np.ndarray, start: int, is_first: bool, is_last: bool) -> None:
         super().__init__()
-        values = np.arange(sizes.max())[:, None]
-        self.shape, self.size = (len(values), len(sizes)), len(values) * len(sizes)
-        # Where each cell's value lies among those of all entries.
-        self.register_buffer("places", torch.tensor(starts + values * (values < sizes)).flatten(), persistent=False)
-        self.register_buffer("is_padding", torch.tensor(values >= sizes), persistent=False)
+        rank = np.arange(sizes.max())[:, None]
+        self.shape, self.size = (len(rank), len(sizes)), len(rank) * len(sizes)
+        self.values, self.is_full = slice(start, start + int(sizes.sum())), bool((rank < sizes).all())
+        tensors = {
+            "places": (sizes.cumsum() - sizes + rank * (rank < sizes)).ravel(),
+            "cells": np.arange(self.size).reshape(self.shape).T[(rank < sizes).T],
+            "is_padding": (rank >= sizes)[..., None, None],
+        }
+        for name, array in tensors.items():
+            self.register_buffer(name, torch.tensor(array), persistent=False)
         self.given_earlier = None if is_first else _zero(Linear(WIDTH, self.size, None))
         self.for_later = None if is_last else Linear(self.size, WIDTH, None)
 
     def table(self, flat: Tensor) -> Tensor:
-        return flat.index_select(-1, self.places).unflatten(-1, self.shape)
+        """From [value of any stage, K, batch] to [value, entry, K, batch]. With no padding, that is only a view."""
+        if self.is_full:
+            return flat[self.values].unflatten(0, self.shape[::-1]).transpose(0, 1)
+        return flat[self.values].index_select(0, self.places).unflatten(0, self.shape)
+
+    def flat(self, table: Tensor) -> Tensor:
+        return table.transpose(0, 1).flatten(0, 1) if self.is_full else table.flatten(0, 1).index_select(0, self.cells)
 
 
 class Choices(nn.Module):
     """The actor's head gives each part's own output. To that, this adds what follows from the parts before it.
 
-    One hidden layer serves all stages, and each choice is added to it (NADE, Larochelle and Murray 2011).
+    One hidden layer serves all stages, and each choice is added to it (NADE, Larochelle and Murray 2011). Inside, the
+    batch is the last axis, because a sum over a switch's two values is too short to be vectorised.
     """
 
-    cells: Tensor
     listed: Tensor | None
 
     def __init__(self, features: int, actions: ActionMap) -> None:
         super().__init__()
-        sizes, starts = np.array(actions.masks.choices), np.array(actions.masks.starts)
+        sizes, starts = np.array(actions.masks.choices), actions.masks.starts
         members = np.array_split(np.arange(len(sizes)), min(len(sizes), MOST_STAGES))
         last = len(members) - (not actions.continuous)
-        self.stages = [Stage(sizes[own], starts[own], i == 0, i == last) for i, own in enumerate(members)]
+        self.stages = [Stage(sizes[own], starts[own[0]], i == 0, i == last) for i, own in enumerate(members)]
         self.layers = nn.ModuleList(self.stages)
         self.context = Linear(features, WIDTH, None) if last else None
         self.gaussian = _zero(Linear(WIDTH, 2 * actions.continuous, None)) if actions.continuous else None
         self.outputs = [*(stage.size for stage in self.stages), 2 * actions.continuous]
-        cells = torch.cat([stage.places + stage.is_padding.flatten() * sizes.sum() for stage in self.stages])
-        self.register_buffer("cells", cells.argsort()[: sizes.sum()], persistent=False)
         is_few = math.prod(actions.masks.choices) <= MOST_LISTED
         self.register_buffer("listed", _combinations(actions.masks.choices) if is_few else None, persistent=False)
 
     def at_random(self, forbidden: Tensor | None, noise: Tensor) -> Tensor:
         """Each entry takes any of its allowed values, with equal odds."""
-        scores = noise if forbidden is None else without(noise, forbidden)
-        picks = [one_hot_max(stage.table(scores), -2).flatten(-2) for stage in self.stages]  # padding loses the tie
-        return torch.cat(picks, -1).index_select(-1, self.cells)
+        scores = (noise if forbidden is None else without(noise, forbidden)).T[:, None]
+        return self._one_hot([one_hot_max(stage.table(scores), -4) for stage in self.stages])[0]  # padding loses ties
 
     def most_likely(self, features: Tensor, output: Tensor, forbidden: Tensor | None) -> Chosen:
         """Stage by stage."""
@@ -81,19 +90,17 @@ class Choices(nn.Module):
 
     def sample(self, features: Tensor, output: Tensor, forbidden: Tensor | None, noise: Tensor, count: int) -> Chosen:
         """`noise` is standard normal, [batch, value]. A row's further draws take that of the rows after it."""
-        drawn = gumbel(noise)[None]
+        drawn = gumbel(noise).T[:, None]
         if count > 1:
-            shifts = torch.arange(count, device=noise.device)[:, None] * (noise.shape[1] + 1)
-            index = (torch.arange(noise.numel(), device=noise.device) + shifts) % noise.numel()
-            drawn = drawn.flatten().index_select(0, index.flatten()).view(count, *noise.shape)
+            size, twice = noise.numel(), torch.cat([drawn.flatten()] * 2)
+            starts = [k * (len(noise) + 1) % size for k in range(count)]
+            drawn = torch.stack([twice[start : start + size].view(-1, len(noise)) for start in starts], 1)
         return self._choose(features, output, forbidden, count, lambda stage, logits: logits + stage.table(drawn))
 
     def every(self, features: Tensor, output: Tensor, forbidden: Tensor | None) -> Chosen:
         assert self.listed is not None
-        listed = self.listed[:, None]
-        return self._choose(
-            features, output, forbidden, len(listed), lambda stage, logits: stage.table(listed).expand_as(logits)
-        )
+        listed, count = self.listed.T[..., None], len(self.listed)
+        return self._choose(features, output, forbidden, count, lambda stage, x: stage.table(listed).expand_as(x))
 
     def _choose(
         self,
@@ -104,27 +111,38 @@ class Choices(nn.Module):
         score: Callable[[Stage, Tensor], Tensor],
     ) -> Chosen:
         """`count` actions for each row. Each entry takes the value to which `score` gives the most."""
-        *own, gaussian = output.expand(count, -1, -1).split(self.outputs, -1)
-        hidden = output if self.context is None else self.context(features).expand(count, -1, -1)
+        *own, gaussian = _batch_last(output, count).split(self.outputs)
+        hidden = output if self.context is None else _batch_last(self.context(features), count)
+        barred = None if forbidden is None else _batch_last(forbidden, 1)
         picks, log_prob = [], output.new_zeros(())
         for stage, logits in zip(self.stages, own, strict=True):
             if stage.given_earlier is not None:
                 logits = logits + _apply(stage.given_earlier, hidden.relu())
-            logits = logits.unflatten(-1, stage.shape)
-            logits = logits if forbidden is None else without(logits, stage.table(forbidden))
-            logits = logits.masked_fill(stage.is_padding, 2 * NEVER)  # even where a last state allows nothing
-            pick = one_hot_max(score(stage, logits.detach()), -2)
-            log_prob = log_prob + (pick * logits.log_softmax(-2)).sum((-2, -1))
-            picks.append(pick.flatten(-2))
+            logits = logits.unflatten(0, stage.shape)
+            logits = logits if barred is None else without(logits, stage.table(barred))
+            if not stage.is_full:  # lower still, for a last state that allows nothing
+                logits = logits.masked_fill(stage.is_padding, 2 * NEVER)
+            picks.append(one_hot_max(score(stage, logits.detach()), -4))
+            log_prob = log_prob + (picks[-1] * logits.log_softmax(0)).sum((0, 1))
             if stage.for_later is not None:
-                hidden = hidden + _apply(stage.for_later, picks[-1])
+                hidden = hidden + _apply(stage.for_later, picks[-1].flatten(0, 1))
         if self.gaussian is not None:
             gaussian = gaussian + _apply(self.gaussian, hidden.relu())
-        return Chosen(torch.cat(picks, -1).index_select(-1, self.cells), log_prob, gaussian)
+        return Chosen(self._one_hot(picks), log_prob, gaussian.permute(1, 2, 0))
+
+    def _one_hot(self, picks: list[Tensor]) -> Tensor:
+        return torch.cat([stage.flat(pick) for stage, pick in zip(self.stages, picks, strict=True)]).permute(1, 2, 0)
+
+
+def _batch_last(x: Tensor, count: int) -> Tensor:
+    """From [batch, feature] to [feature, K, batch]."""
+    return x.T.contiguous()[:, None].expand(-1, count, -1)
 
 
 def _apply(layer: Linear, x: Tensor) -> Tensor:
-    return layer(x.flatten(0, 1)).float().view(x.shape[0], x.shape[1], layer.weight.shape[1])
+    """On [feature, K, batch]."""
+    result = layer.weight.T @ x.flatten(1) + layer.bias[:, None]
+    return result.float().view(layer.weight.shape[1], x.shape[1], x.shape[2])
 
 
 def _zero(layer: Linear) -> Linear:
