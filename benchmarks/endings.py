@@ -30,6 +30,7 @@ import tyro
 from supple import cli
 from supple.agent import Agent
 from supple.cli import summary
+from supple.learn.updater import Updater
 from supple.train import watchdog
 
 RESULTS = Path(__file__).parent / "results"
@@ -168,8 +169,10 @@ def live(run, line, name=None, moment=None):
         if moment == "compiling":
             os.environ["SUPPLE_CACHE_DIR"] = f"{run}.cache"
             sys.addaudithook(lambda event, details: _starts_compiler(event, details) and reach("compiling"))
-        if moment in ("compiling", "updating") and not EVENTS[name].is_the_environments:
-            happen = threading.Timer(0.05 if moment == "compiling" else 0.001, happen).start
+            happen = threading.Timer(0.05, happen).start
+        elif moment == "updating" and not EVENTS[name].is_the_environments:
+            start = Updater.start
+            Updater.start = lambda *arguments, **options: (start(*arguments, **options), reach("updating"))[0]
         elif moment == "saving" and not EVENTS[name].is_the_environments:
             happen = partial(_once, happen)
         Task.plan = {moment: happen}
