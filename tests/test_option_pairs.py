@@ -94,7 +94,7 @@ OPTIONS = {
     },
     "noise": {
         "own": {},
-        "mix": {"exploration.noise": [{"kind": "ou"}, {"kind": "none"}]},
+        "mix": {"exploration.noise": [{"kind": "ou", "fade": 20}, {"kind": "none"}]},
         "parameter": {"exploration.noise": {"kind": "parameter"}},
     },
     "code": {

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from supple.config import Config
 from supple.errors import SettingError, suggest
@@ -19,6 +19,7 @@ class Task(NamedTuple):
     discrete: bool
     has_images: bool
     mean_log_half_range: float  # of the actions, in the environment's units
+    has_choices: bool = False  # whether any part of the action is discrete
 
 
 def sprint(task: Task) -> Config:
@@ -48,8 +49,16 @@ def sprint(task: Task) -> Config:
         critic={**network, "hidden": (128, 128)},
         temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
-        exploration={"warmup_std": 0.5},
+        exploration={"warmup_std": 0.5, "noise": _searching(task)},
     )
+
+
+def _searching(task: Task) -> list[dict[str, Any]]:
+    """A third of the episodes push one way for tens of steps, for as long as the rewards say little."""
+    if task.has_choices or task.num_envs == 1:  # one environment may be a robot, and its episodes are the run's score
+        return []
+    pushing = {"kind": "ou", "sigma": 0.6, "theta": 0.05, "dt": 1, "weight": 0.5, "fade": 625 * task.num_envs}
+    return [pushing, {"kind": "none"}]
 
 
 def frugal(task: Task) -> Config:

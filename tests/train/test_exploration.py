@@ -1,3 +1,6 @@
+import itertools
+
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -5,6 +8,7 @@ from gymnasium import spaces
 
 import supple
 from tests.support.agents import tiny, trainer_of
+from tests.support.envs import Sampled
 
 BOX = spaces.Box(-1, 1, (2,), np.float32)
 
@@ -71,3 +75,23 @@ def test_predict_is_deterministic_unless_asked_and_act_explores():
     np.testing.assert_array_equal(agent.predict(obs)[0], agent.predict(obs)[0])
     assert (agent.predict(obs, deterministic=False)[0] != agent.predict(obs, deterministic=False)[0]).all()
     assert (agent.act(obs) != agent.act(obs)).all()
+
+
+@pytest.mark.parametrize(("reward", "share"), [(lambda t: -1.0, 1 / 2), (lambda t: float(t), 1 / 17)])
+@pytest.mark.filterwarnings("ignore:The environment")
+def test_a_noise_fades_only_as_rewards_differ_and_its_share_is_saved(reward, share, tmp_path):
+    def env():
+        steps = itertools.count(1)
+        return gymnasium.wrappers.TransformReward(Sampled(), lambda _: reward(next(steps)))
+
+    noise = [{"kind": "ou", "fade": 100}, {"kind": "none"}]
+    agent = tiny(env, num_envs=2, updates_per_step=0, exploration={"noise": noise}).learn(400)
+    assert agent.metrics["rollout/fading_noise_share"] == [pytest.approx(share, rel=0.01)]
+    agent.save(tmp_path)
+    explorer = trainer_of(supple.Agent.load(tmp_path, env)).explorer
+    chosen = []
+    for _ in range(500):
+        explorer.restart(torch.ones(2, dtype=torch.bool))
+        explorer.act({"obs": torch.zeros(2, 3)}, at_random=False)
+        chosen += (explorer.choice == 0).tolist()
+    assert np.mean(chosen) == pytest.approx(share, abs=0.04)

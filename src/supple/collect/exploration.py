@@ -93,6 +93,11 @@ class Explorer:
         weights = self.weights * 0.5 ** (self.news.sum() / self.fades).clamp(max=60) if self.is_fading else self.weights
         return weights / weights.sum()
 
+    def metrics(self) -> dict[str, float]:
+        if not self.is_fading:
+            return {}
+        return {"rollout/fading_noise_share": float(self.shares()[self.fades.isfinite()].sum())}
+
     def note(self, reward: Tensor) -> None:
         if self.is_fading:
             self.news.add_(to_device(reward, self.device) != self.reward)

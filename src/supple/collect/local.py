@@ -75,6 +75,9 @@ class Local(Source):
             reason = "did not repeat the same steps" if self.config.resume_episodes else "cannot be put back as it was"
             warn(f"The environment {reason}, so its unfinished episodes are cut and it is reset. Nothing else is lost.")
 
+    def take_metrics(self) -> dict[str, float]:
+        return self.explorer.metrics()
+
     def state_dict(self) -> dict[str, Any] | None:
         if self.stored is not None or self.env is None:
             return self.stored

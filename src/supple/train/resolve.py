@@ -113,7 +113,10 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
         has_images = any(group.kind == "image" for group in Groups.stored(spaces.observation_space, early))
         moving = actions.half_range[actions.half_range > 0] if actions.continuous else torch.ones(1)
         half_range = float(moving.log().mean()) if len(moving) else 0.0
-        config = recipe.build(Task(spaces.num_envs * ranks.size, not actions.continuous, has_images, half_range))
+        task = Task(
+            spaces.num_envs * ranks.size, not actions.continuous, has_images, half_range, actions.masks.size > 0
+        )
+        config = recipe.build(task)
         config = override(config, asked | {"recipe": name})
         return _finish(config, env, envs, spaces, is_shipped, eval_env, ranks, adapts="env" in asked)
     except BaseException:
