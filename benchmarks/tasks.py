@@ -101,6 +101,49 @@ class PixelReach(gymnasium.Env):
         return self.observe(), -distance, False, self.t == 20, {"is_success": distance < 0.2}
 
 
+class Tank(gymnasium.Env):
+    """Water is heated through an element, and loses heat to a room whose temperature is not measured.
+
+    The observation is the water's and the element's temperatures, with `noise`, and the set point, all in kelvin. The
+    action is in watts, and a step lasts `seconds`. The reward is minus the error. The set point jumps halfway through.
+    """
+
+    ELEMENT_CAPACITY, WATER_CAPACITY = 1000, 2000  # J/K
+    TO_WATER, TO_ROOM = 100, 25  # W/K
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
+    action_space = spaces.Box(0, 2000, (1,), np.float32)
+
+    def __init__(self, noise=0.05, seconds=5.0, length=100):
+        self.noise, self.seconds, self.length = noise, seconds, length
+
+    def observe(self):
+        readings = self.np_random.normal([self.water, self.element], self.noise)
+        return np.append(readings, self.set_point).astype(np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.water, self.set_point, self.room = self.np_random.uniform([305, 305, 288], [325, 330, 296])
+        self.element, self.t = self.water, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        heating, cooling = self.TO_WATER * (self.element - self.water), self.TO_ROOM * (self.water - self.room)
+        self.element += (float(action[0]) - heating) * self.seconds / self.ELEMENT_CAPACITY
+        self.water += (heating - cooling) * self.seconds / self.WATER_CAPACITY
+        error, self.t = float(abs(self.set_point - self.water)), self.t + 1
+        if self.t == self.length // 2:
+            self.set_point = self.np_random.uniform(305, 330)
+        return self.observe(), -error, False, self.t == self.length, {"error": error}
+
+
+def tank_pi(obs, integral=None):
+    """A PI loop for `Tank`, in the shape of `predict`. Its integral, in watts, rests while the heater is at a limit."""
+    error, integral = obs[2] - obs[0], 600.0 if integral is None else integral
+    wanted = integral + 150 * error
+    power = min(max(wanted, 0), 2000)
+    return np.float32([power]), integral + 12 * error if power == wanted else integral
+
+
 class SuccessAtTermination(gymnasium.Wrapper):
     def step(self, action):
         obs, reward, terminated, truncated, info = self.env.step(action)

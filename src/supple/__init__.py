@@ -9,6 +9,7 @@ from supple.garbage import collection_paused
 if TYPE_CHECKING:
     from supple.agent import Agent
     from supple.config import Config
+    from supple.diagnose.check import check
     from supple.envs.batched import BatchedEnv
     from supple.importers import import_checkpoint
     from supple.policy import Policy, load_policy
@@ -25,6 +26,7 @@ __all__ = [
     "Spaces",
     "SuppleError",
     "SuppleWarning",
+    "check",
     "import_checkpoint",
     "load_policy",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "Config": "supple.config",
     "Policy": "supple.policy",
     "Spaces": "supple.spaces",
+    "check": "supple.diagnose.check",
     "import_checkpoint": "supple.importers",
     "load_policy": "supple.policy",
 }

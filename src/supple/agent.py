@@ -15,6 +15,7 @@ from supple.config import Config
 from supple.config.tree import Tree, merge
 from supple.config.yaml_file import dump_settings
 from supple.data import Obs, Step, copy_as_vector, derive_seed, to_device
+from supple.diagnose.findings import Finding
 from supple.distributed import Ranks
 from supple.errors import FileError, SettingError, SpaceError, SuppleError, warn
 from supple.learn.networks import Learner
@@ -165,6 +166,11 @@ class Agent:
     def history(self) -> list[dict[str, float]]:
         """The rows of `metrics.csv` so far, with or without a run folder. A row leaves out the metrics it lacks."""
         return list(self._state.logger.history.rows())
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The mistakes that training has shown so far, the gravest first. `supple.check` finds more, and sooner."""
+        return list(self._state.logger.watch.findings)
 
     @property
     def policy(self) -> Policy:

@@ -14,6 +14,7 @@ from supple.envs.info import find_success, look_up
 from supple.errors import SettingError, warn
 
 WINDOW = 100  # episodes in `rollout/` means, as in Stable-Baselines3
+EARLIEST = 16  # episodes that later ones are compared with
 MOST_PENDING = 256
 MOST_WARNINGS = 5
 
@@ -56,6 +57,8 @@ class Episodes:
         # The returns that stand for the policy. Environments whose episodes end together all count.
         self.scored: deque[float] = deque(maxlen=max(2 * config.eval_episodes, envs))
         self.warm_up, self.stride = max(config.learning_starts, config.random_steps or 0), envs * ranks
+        self.earliest: list[float] = []
+        self.endings: deque[tuple[int, bool]] = deque(maxlen=WINDOW)  # each one's length, and whether it terminated
         self.count = self.dropped = 0
         self.info_sums: dict[str, list[float]] = {}
         self.pending: list[_Pending] = []
@@ -113,6 +116,9 @@ class Episodes:
             episode = Episode(envs.start + env, float(returns[env]), int(lengths[env]), success_of(success, env))
             self.ended.append(episode)
             self.recent.append((episode.episode_return, episode.length, episode.success))
+            self.endings.append((episode.length, bool(terminated[env])))
+            if len(self.earliest) < EARLIEST and self.count <= len(self.earliest):  # an older run's are lost
+                self.earliest.append(episode.episode_return)
             if step.step_count - episode.length * self.stride >= self.warm_up:
                 self.scored.append(episode.episode_return)
         self.count += len(ended)
@@ -149,12 +155,14 @@ class Episodes:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("recent", "scored", "count", "dropped", "info_sums", "returns", "lengths")
+        names = ("recent", "scored", "earliest", "endings", "count", "dropped", "info_sums", "returns", "lengths")
         return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.recent.extend(state["recent"])
         self.scored.extend(state["scored"])
+        self.earliest.extend(state["earliest"])
+        self.endings.extend(state["endings"])
         self.count, self.dropped, self.info_sums = state["count"], state["dropped"], state["info_sums"]
         if state["returns"].shape == self.returns.shape:
             self.returns, self.lengths = state["returns"].copy(), state["lengths"].copy()

@@ -2,6 +2,9 @@
 
 CONFIG = "config.yaml"
 CSV = "metrics.csv"
+FINDINGS = "findings.json"
+BASELINE = "baseline.json"
+TRACKERS = "trackers.json"
 
 STEP = "time/total_timesteps"
 SECONDS = "time/time_elapsed"

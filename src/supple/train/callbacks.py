@@ -18,7 +18,7 @@ from supple.train.stop import Stop
 from supple.train.trainer import Trainer
 
 Metrics = Mapping[str, Any] | None
-EVENTS = ("on_start", "on_step", "on_episode", "on_update_start", "on_update_end", "on_evaluation", "on_end")
+EVENTS = ("on_start", "on_step", "on_episode", "on_update_start", "on_update_end", "on_evaluation", "on_log", "on_end")
 
 
 class Run:
@@ -102,6 +102,10 @@ class Callback:
         return None
 
     def on_evaluation(self, run: Run, event: Evaluation) -> Metrics:
+        return None
+
+    def on_log(self, run: Run, event: Mapping[str, float]) -> Metrics:
+        """`event` is the row of metrics that was just logged. A run's last row comes after `on_end`."""
         return None
 
     def on_end(self, run: Run, event: LearnEvent) -> Metrics:

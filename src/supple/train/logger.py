@@ -11,12 +11,13 @@ from supple.errors import FileError, warn
 from supple.policy import BEST
 from supple.runs.folder import RunFolder
 from supple.runs.metrics import History
-from supple.runs.names import EDGE_MASS_WARNING, SECONDS, STEP, TRAINING_SCORE
+from supple.runs.names import SECONDS, STEP, TRAINING_SCORE
 from supple.train.callbacks import Callbacks
 from supple.train.progress import ProgressBar
 from supple.train.score import Score, Verdict
 from supple.train.stop import Stop
 from supple.train.trainer import Trainer
+from supple.train.watch import Watch
 
 SHARE_FOR_BEST = 0.1  # of the training steps, as many may be spent on confirming records
 _COUNTS = ("time/episodes", "rollout/dropped_steps", "workers/restarts")
@@ -30,6 +31,7 @@ class Logger:
         self.config, self.policy, self.ranks = trainer.config, trainer.policy, trainer.ranks
         self.episodes = Episodes(trainer.spaces.num_envs, trainer.soundness.fields, self.config, self.ranks.size)
         self.history = History()
+        self.watch = Watch(trainer, self.episodes, self.history, folder)
         self.score: Score | None = None
         self.is_doubted = False  # whatever the score, it has not been shown to reach `stop_at_return`
         self.best: float | None = None
@@ -39,7 +41,6 @@ class Logger:
         self.seconds = 0.0  # of training, over all processes that have worked on the run
         self.logged_seconds = 0.0
         self._timer = time.monotonic()
-        self._warned_of_edges = False
 
     def restart_timer(self) -> None:
         self._timer = time.monotonic()
@@ -85,7 +86,7 @@ class Logger:
         self.spent_on_best += verdict.spent_on_best
         self._take_score(verdict.score, verdict.has_reached, verdict.may_be_best)
 
-    def log(self) -> None:
+    def log(self, is_last: bool = False) -> None:
         """Adds a row. Without evaluations, the recent training episodes are the policy's score."""
         updater, step = self.trainer.updater, self.trainer.clock.now
         self.settle_episodes()
@@ -99,10 +100,12 @@ class Logger:
         self._add_row(step, _pooled(rows))
         for sums in updater.sums().values():
             sums.zero_()
+        self.watch.look_if_due(is_last)
+        self.callbacks.emit("on_log", next(self.history.rows(-1)))
 
     def log_remainder(self) -> None:
         if self.trainer.clock.now > self.logged_step:
-            self.log()
+            self.log(is_last=True)
 
     def show(self, bar: ProgressBar) -> None:
         evaluated = self.score if self.config.eval_every else None
@@ -129,30 +132,20 @@ class Logger:
         row = {**self.waiting, **metrics, STEP: step, SECONDS: round(seconds, 3), "time/fps": round(fps, 1)}
         self.history.add({name: value for name, value in row.items() if not math.isnan(value)})
         self.waiting, self.logged_step, self.logged_seconds = {}, step, seconds
-        # A fresh critic spreads its mass evenly, so the first updates say nothing.
-        if (
-            row.get("train/edge_mass", 0) > EDGE_MASS_WARNING
-            and row["train/n_updates"] >= 100
-            and not self._warned_of_edges
-        ):
-            self._warned_of_edges = True
-            warn(
-                f"{row['train/edge_mass']:.0%} of the critic's target lies on the edges of its support, so values "
-                "are cut off. Set reward_scale='auto', or widen `critic.support`."
-            )
 
     _SAVED = ("best", "is_doubted", "spent_on_best", "waiting", "logged_step", "seconds", "logged_seconds")
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in self._SAVED}
         score = {"score": self.policy.score, "score_in_full": self.score and list(self.score)}
-        return own | score | {"history": self.history.state_dict()}
+        return own | score | {"history": self.history.state_dict(), "watch": self.watch.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self._SAVED})
         self.policy.score = state["score"]
         self.score = state["score_in_full"] and Score(*state["score_in_full"])
         self.history.load_state_dict(state["history"])
+        self.watch.load_state_dict(state["watch"])
 
 
 def _pooled(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:

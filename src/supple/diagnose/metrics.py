@@ -1,0 +1,68 @@
+"""What a run's logged metrics show. The report reads them too, so this imports no PyTorch."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from supple.diagnose.findings import Finding, finding
+from supple.runs.names import EDGE_MASS_WARNING, EVALUATION_RETURN
+
+Table = Mapping[str, np.ndarray]  # by column, with NaN where a row lacks the metric
+OFTEN_SATURATED, STUCK = 0.5, 0.95
+SETTLED_AFTER = 100  # updates; a fresh critic spreads its mass evenly
+
+
+def from_metrics(table: Table) -> Iterator[Finding]:
+    if (mass := lately(table, "train/edge_mass")) > EDGE_MASS_WARNING:
+        yield finding(
+            "support_saturated",
+            "warning",
+            f"The critic's support is saturated: {mass:.0%} of its target lies on the edges, so values are cut off.",
+            "Set reward_scale='auto', or widen `critic.support`.",
+        )
+    if skipped := known(table, "train/skipped_updates")[-1:].sum():
+        yield finding(
+            "skipped_updates",
+            "warning" if skipped > 0.01 * known(table, "train/n_updates")[-1:].sum() + 8 else "note",
+            f"Updates were skipped because a loss or gradient was not finite: {skipped:,.0f} so far.",
+            "A few are normal under fp16. Otherwise lower the learning rates, or set `max_grad_norm`.",
+        )
+    if (stuck := lately(table, "train/action_saturation")) > OFTEN_SATURATED:
+        yield finding(
+            "saturated_actions",
+            "warning" if stuck > STUCK else "note",
+            f"{stuck:.0%} of the actions are stuck at their bounds.",
+            "Unless the task calls for that, set `normalize_observations`, lower `actor.lr`, or widen the bounds.",
+        )
+    if dropped := known(table, "rollout/dropped_steps")[-1:].sum():
+        yield not_finite(
+            f"Steps were dropped because the environment gave a NaN, infinite or huge value: {dropped:,.0f} so far."
+        )
+    returns = known(table, EVALUATION_RETURN)
+    gain = returns.max() - returns[0] if len(returns) else 0
+    # Two evaluations in a row, because a single poor one is often chance.
+    if len(returns) >= 5 and gain > 0 and returns[-2:].max() < returns.max() - gain / 2:
+        yield finding(
+            "return_fell",
+            "note",
+            f"The return fell from {returns.max():,.4g} at its best to {returns[-1]:,.4g}.",
+            "To use the best policy, pass --best to eval, play or export.",
+        )
+
+
+def not_finite(evidence: str) -> Finding:
+    cure = "Look for a division by zero, a sensor that drops out, or a simulation that blows up."
+    return finding("not_finite", "warning", evidence, cure)
+
+
+def known(table: Table, metric: str) -> np.ndarray:
+    values = table.get(metric, np.empty(0))
+    return values[np.isfinite(values)]
+
+
+def lately(table: Table, metric: str) -> float:
+    """The mean over the last tenth of the rows."""
+    if metric not in table or "train/n_updates" not in table:
+        return 0.0
+    values = table[metric][(table["train/n_updates"] >= SETTLED_AFTER) & np.isfinite(table[metric])]
+    return float(values[-max(len(values) // 10, 1) :].mean()) if len(values) else 0.0

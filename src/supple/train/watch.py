@@ -1,0 +1,144 @@
+"""Findings while training. It only reads, and at ever longer intervals, so a run is the same without it."""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, astuple
+from typing import Any
+
+import numpy as np
+
+from supple import storage
+from supple.collect.episodes import Episodes
+from supple.diagnose import models, signs
+from supple.diagnose.experience import Columns, Ending, Experience, action_parts, from_replay, joined, stretch_of
+from supple.diagnose.findings import Finding, finding, gravest_first
+from supple.diagnose.metrics import from_metrics, known
+from supple.diagnose.values import value_overestimated
+from supple.errors import FileError, SuppleWarning, warn
+from supple.learn.networks import Learner
+from supple.runs.folder import RunFolder
+from supple.runs.metrics import History
+from supple.runs.names import FINDINGS
+from supple.terminal import Forgiving
+from supple.train.score import MARGIN, Score
+from supple.train.trainer import Trainer
+
+FIRST_LOOK, GROWTH = 2000, 2  # steps
+FIRST_LAST_LOOK, LAST_GROWTH = 1000, 1.25  # at the end of a call of `learn`
+MODELLED, RECENT, SEGMENT = 3000, 4000, 180  # transitions; the last is of one environment
+PATIENCE, LONG_PATIENCE = 2000, 20_000  # updates
+
+
+class Watch:
+    def __init__(self, trainer: Trainer, episodes: Episodes, history: History, folder: RunFolder | None) -> None:
+        self.trainer, self.episodes, self.history, self.folder = trainer, episodes, history, folder
+        self.config, self.columns = trainer.config, Columns(trainer.groups)
+        self.findings: list[Finding] = []  # what holds now: one that training has since refuted is dropped
+        self.of_the_start: list[Finding] | None = None  # from the first steps, which explore most; judged once
+        self.said: list[str] = []
+        self.looked_at = 0
+
+    def look_if_due(self, is_last: bool) -> None:
+        now = self.trainer.clock.now
+        first, growth = (FIRST_LAST_LOOK, LAST_GROWTH) if is_last else (FIRST_LOOK, GROWTH)
+        if now < max(first, growth * self.looked_at) or not self.trainer.ranks.is_first:
+            return
+        self.looked_at = now
+        try:
+            with np.errstate(all="ignore"):
+                self.findings = gravest_first(self._look())
+        except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
+            _say(f"supple could not look for mistakes at step {now:,} ({error!r:.200}). Training goes on.")
+        for found in self.findings:
+            if found.severity != "note" and found.code not in self.said:
+                self.said.append(found.code)
+                _say(f"[{found.code}] {found.message}")
+        self.write()
+
+    def write(self) -> None:
+        """For the report. The checkpoint has them too, so a failure loses nothing."""
+        if self.folder is not None and (self.findings or (self.folder.path / FINDINGS).exists()):
+            with suppress(FileError):
+                content = json.dumps([asdict(found) for found in self.findings], indent=1)
+                storage.write_atomically(self.folder.own_path() / FINDINGS, content.encode(), sync_folder=False)
+
+    def _look(self) -> Iterator[Finding]:
+        table = {name: np.array(column) for name, column in self.history.table.items()}
+        yield from from_metrics(table)
+        yield from self._not_improving()
+        if (age := int(self.episodes.lengths.max())) >= signs.ENDLESS / 2 and not self.episodes.count:
+            yield signs.no_time_limit(
+                "warning" if age >= signs.ENDLESS else "note", f"No episode ended in {age:,} steps."
+            )
+        buffer, learner = self.trainer.replay.buffer, self.trainer.learner
+        slots, opens = stretch_of(buffer, RECENT, SEGMENT, newest=True)
+        if len(slots) < FIRST_LAST_LOOK / 2:
+            return
+        recent, endings = from_replay(buffer, self.columns, slots, opens), [Ending(*e) for e in self.episodes.endings]
+        yield from signs.outside_space(recent)
+        yield from signs.reward_spikes(recent)
+        yield from signs.time_limit_as_termination(recent, endings)
+        first = from_replay(buffer, self.columns, *stretch_of(buffer, MODELLED, SEGMENT, newest=False))
+        yield from self._of_the_start(first, endings)
+        # A good policy may hold a reward or a reading still, and a sparse reward may have come in between.
+        both = joined([first, recent])
+        yield from signs.constant_observation(both)
+        if all(np.isclose(total, both.reward[0] * length) for total, length, _ in self.episodes.recent):
+            yield from signs.constant_reward(both, endings)
+        if self.trainer.updater.count >= PATIENCE and not learner.critic.encoder.carry.size:
+            yield from value_overestimated(learner, buffer, slots, opens, _entropy_bonus(table, learner))
+
+    def _of_the_start(self, seen: Experience, endings: list[Ending]) -> list[Finding]:
+        if self.of_the_start is not None:
+            return self.of_the_start
+        if self.trainer.clock.now < MODELLED or len(seen) < MODELLED / 3:
+            return []
+        found = list(signs.ending_pays(seen, endings, self.config.gamma))
+        if models.can_model(seen):
+            found += models.action_has_no_effect(seen, action_parts(self.trainer.actions))
+            if not self.trainer.policy.state_size:
+                found += models.hidden_state(seen)
+        self.of_the_start = found
+        return found
+
+    def _not_improving(self) -> Iterator[Finding]:
+        episodes, updates = self.episodes, self.trainer.updater.count
+        latest = [entry[0] for entry in episodes.recent][-len(episodes.earliest) :]
+        if updates < PATIENCE or not 0 < 2 * len(episodes.earliest) <= episodes.count:
+            return
+        before, now = Score.of(episodes.earliest), Score.of(latest)
+        if now.mean - before.mean <= MARGIN * np.hypot(before.error, now.error):
+            yield finding(
+                "not_improving",
+                "warning" if updates >= LONG_PATIENCE and not self.config.init_from else "note",
+                f"After {updates:,} updates the last {now.episodes} episodes return {now}, and the first {before}.",
+                "Run `supple check`, mend what it finds, and then try `supple tune`.",
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        start = None if self.of_the_start is None else list(map(astuple, self.of_the_start))
+        findings = list(map(astuple, self.findings))
+        return {"findings": findings, "of_the_start": start, "said": self.said, "looked_at": self.looked_at}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.findings, start = [Finding(*fields) for fields in state["findings"]], state["of_the_start"]
+        self.of_the_start = None if start is None else [Finding(*fields) for fields in start]
+        self.said, self.looked_at = list(state["said"]), int(state["looked_at"])
+
+
+def _entropy_bonus(table: Mapping[str, np.ndarray], learner: Learner) -> float:
+    """The largest over the run's last three quarters, because values lag behind a falling temperature."""
+    if "train/entropy" not in table:
+        return 0.0
+    bonus = known({"bonus": table["train/ent_coef"] * table["train/entropy"]}, "bonus")
+    return float(bonus[len(bonus) // 4 :].max(initial=0)) / float(learner.reward_scale.factor)
+
+
+def _say(message: str) -> None:
+    """Where warnings are errors, a finding still may not end the run."""
+    try:
+        warn(message)
+    except SuppleWarning:
+        print(f"supple: warning: {message}", file=Forgiving(sys.stderr))
