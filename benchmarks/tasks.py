@@ -136,9 +136,9 @@ class Tank(gymnasium.Env):
         return self.observe(), -error, False, self.t == self.length, {"error": error}
 
 
-def tank_pi(obs, integral=None):
-    """A PI loop for `Tank`, in the shape of `predict`. Its integral, in watts, rests while the heater is at a limit."""
-    error, integral = obs[2] - obs[0], 600.0 if integral is None else integral
+def tank_pi(obs, state=None):
+    """A PI loop for `Tank`, in the shape of `predict`. The state is its integral, which rests at the limits."""
+    error, integral = obs[2] - obs[0], 600.0 if state is None else state
     wanted = integral + 150 * error
     power = min(max(wanted, 0), 2000)
     return np.float32([power]), integral + 12 * error if power == wanted else integral

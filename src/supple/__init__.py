@@ -8,11 +8,13 @@ from supple.garbage import collection_paused
 
 if TYPE_CHECKING:
     from supple.agent import Agent
+    from supple.collect.controllers import evaluate
     from supple.config import Config
     from supple.diagnose.check import check
     from supple.envs.batched import BatchedEnv
     from supple.importers import import_checkpoint
     from supple.policy import Policy, load_policy
+    from supple.search import tune
     from supple.spaces import Spaces
     from supple.train.callbacks import Callback
 
@@ -27,8 +29,10 @@ __all__ = [
     "SuppleError",
     "SuppleWarning",
     "check",
+    "evaluate",
     "import_checkpoint",
     "load_policy",
+    "tune",
 ]
 
 # Importing PyTorch takes seconds, and `supple --help` should not wait for it.
@@ -40,8 +44,10 @@ _HOMES = {
     "Policy": "supple.policy",
     "Spaces": "supple.spaces",
     "check": "supple.diagnose.check",
+    "evaluate": "supple.collect.controllers",
     "import_checkpoint": "supple.importers",
     "load_policy": "supple.policy",
+    "tune": "supple.search",
 }
 
 

@@ -374,3 +374,4 @@ def _take_up(folder: RunFolder, state: TrainingState, *, resumes: bool) -> None:
     state.logger.best = folder.best_score() if resumes else None
     folder.take_up(dump_settings(state.config, state.trainer.machine.to_stored()))
     state.logger.history.files = MetricFiles(folder.own_path, state.logger.history)
+    state.logger.watch.write()

@@ -2,8 +2,10 @@
 
 import difflib
 import importlib
+import sys
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from types import ModuleType
 
 
@@ -49,6 +51,15 @@ class SuppleWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, SuppleWarning, stacklevel=3)
+
+
+def say(message: str) -> None:
+    """A warning that ends no run, even where warnings are errors."""
+    try:
+        warnings.warn(message, SuppleWarning, stacklevel=3)
+    except SuppleWarning:
+        with suppress(OSError, ValueError):
+            print(f"supple: warning: {message}", file=sys.stderr)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

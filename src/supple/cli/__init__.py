@@ -12,8 +12,10 @@ from supple.errors import SuppleError, SuppleWarning, suggest
 from supple.terminal import forgiving_output
 
 COMMANDS = {
+    "check": "Look for mistakes in an environment, with random actions.",
     "train": "Train a policy, into a run folder.",
     "resume": "Go on with a run.",
+    "tune": "Search for settings that learn better.",
     "eval": "Score a run's policy.",
     "play": "Watch a policy, in a window or as a video.",
     "export": "Write a policy as an ONNX file.",

@@ -16,7 +16,7 @@ class Options:
     """Compare runs on one page. They may still be training."""
 
     runs: tyro.conf.Positional[tuple[Path, ...]]
-    """Run folders, or folders that hold runs."""
+    """Run folders, baselines that `supple.evaluate` kept, or folders that hold them."""
     group_by: tuple[str, ...] = ()
     """The settings that make a group, such as recipe or critic.count. By default, a group's runs differ in seed."""
     out: Path | None = None
@@ -38,9 +38,9 @@ def run(arguments: list[str]) -> None:
         raise SettingError(f"{options.csv} is a run's own log. Choose another name for --csv.")
 
     from supple.report.content import as_csv, compare
-    from supple.report.reading import read_runs
+    from supple.report.reading import read_baselines, read_runs
 
-    comparisons = compare(read_runs(options.runs), options.group_by)
+    comparisons = compare(read_runs(options.runs), options.group_by, read_baselines(options.runs))
     if out:
         for package in ("matplotlib", "jinja2"):
             import_extra(package, "report")

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,9 +39,9 @@ def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
     if as_json:
         reached = None if agent.config.stop_at_return is None else agent._state.logger.has_reached
         summary = {"run_dir": str(run_dir), "steps": agent.step_count, "seconds": seconds, "mean_return": score}
-        print(json.dumps(summary | {"reached_target": reached}))
+        print(json.dumps(summary | {"reached_target": reached, "findings": list(map(asdict, agent.findings))}))
     else:
-        result = "" if score is None else f", with a mean return of {score:,.1f}"
+        result = "" if score is None else f", with a mean return of {_described(agent)}"
         print(f"Trained for {agent.step_count:,} steps in {seconds:,.0f} s{result}. The run is in {run_dir}.")
 
 
@@ -51,3 +52,12 @@ def _exit_after(seconds: float, status: int, unless: ExitStack) -> None:
     timer = threading.Timer(seconds, os._exit, [status])
     timer.start()
     unless.callback(timer.cancel)
+        for found in agent.findings:
+            print(found)
+
+
+def _described(agent: "Agent") -> str:
+    if (score := agent._state.logger.score) is None:  # an older release kept only the mean
+        return f"{agent.policy.score:,.1f}"
+    kind = "evaluation" if agent.config.eval_every else "recent training"
+    return f"{score} over {score.episodes} {kind} episode{'s' * (score.episodes > 1)}"

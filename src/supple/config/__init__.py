@@ -142,6 +142,10 @@ class Config(Section):
     """Steps between rows of metrics."""
     log_info: Names = ()
     """Keys of `info` whose mean per step is logged as `info/<key>`. A dot reaches into a nested dict."""
+    trackers: Annotated[
+        tuple[Literal["wandb", "mlflow"], ...], BeforeValidator(as_listed), Fact.MAY_DIFFER_BY_RANK
+    ] = ()
+    """Also send the settings and metrics to any of `wandb` and `mlflow`, which their own variables set up."""
     progress: Annotated[bool | None, Fact.MAY_DIFFER_BY_RANK] = None
     """Show progress. Unset: on the command line, and in Python at a terminal."""
 

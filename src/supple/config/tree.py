@@ -40,6 +40,14 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Tree:
     return merged
 
 
+def flat(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+    """By dotted name."""
+    leaves: Tree = {}
+    for name, value in tree.items():
+        leaves |= flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return leaves
+
+
 def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     return Config(**merge(as_tree(config), overrides))
 

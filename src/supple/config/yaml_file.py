@@ -38,8 +38,7 @@ _CURES = {
 }
 
 
-def read_settings(path: Path) -> Tree:
-    """The settings in a file. One that a run wrote is complete, so that a retuned recipe cannot change it."""
+def _read(path: Path) -> bytes:
     try:
         with user_path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -47,7 +46,20 @@ def read_settings(path: Path) -> Tree:
         raise FileError(f"Cannot read the settings file {path}: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise SettingError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a settings file.")
-    source, yaml = str(path), _yaml()
+    return content
+
+
+def read_plain(path: Path) -> Any:
+    """A file that is about settings, such as a search's space, within the same limits."""
+    content, source, yaml = _read(path), str(path), _yaml()
+    with _explained(source):
+        root = _compose(yaml, content, source)
+        return None if root is None else yaml.constructor.construct_document(root)
+
+
+def read_settings(path: Path) -> Tree:
+    """The settings in a file. One that a run wrote is complete, so that a retuned recipe cannot change it."""
+    content, source, yaml = _read(path), str(path), _yaml()
     with _explained(source):
         root = _compose(yaml, content, source)
         if root is None or root.tag == _NULL:

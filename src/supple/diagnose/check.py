@@ -38,14 +38,16 @@ def check(env: Any, *, seconds: float = SECONDS, **settings: Any) -> list[Findin
 
 
 def _findings(envs: Adapter, config: Config, seconds: float) -> Iterator[Finding]:
+    may_take_any = config.action_bounds is None
     try:
         envs.bind(Groups.stored(envs.spaces.observation_space, config), config)
-        yield from Probe(envs, config, seconds).findings()
+        probe = Probe(envs, config, seconds)
+        yield from probe.findings()
+        may_take_any &= not probe.has_masks
     except (EnvError, SpaceError) as error:
         if "no finite bounds" in str(error):  # no guess at them is safe on hardware
             yield Finding("bounds_too_wide", "error", too_wide(f"{error} No action was taken.").message)
             return
         yield finding("cannot_train", "error", str(error), "The other tests wait until that is mended.")
-    # It draws from the whole action space, which `action_bounds` may have ruled out.
-    if isinstance(envs, Copies) and config.action_bounds is None:
+    if isinstance(envs, Copies) and may_take_any:  # it draws from the whole action space
         yield from gymnasiums_complaint(envs.env)

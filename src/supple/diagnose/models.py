@@ -12,9 +12,9 @@ from supple.diagnose.findings import Finding, Severity, finding, listed
 
 FEWEST_STEPS, MOST_ENTRIES = 1000, 64
 LAGS = (0, 1, 2, 4, 8, 16, 32, 64)  # the edges of windows into the past, for dead times and slow plants
-SIGNIFICANT = 4.0  # standard errors
+SIGNIFICANT, BLOCK = 4.0, 40  # standard errors; steps
 TERMS, FOLDS, MOST_SUSPECTS = 16, 4, 3
-UNEXPLAINED, LEFT_BY_THE_PAST = 0.3, 0.1  # shares of the variance, and of that share
+UNEXPLAINED, LEFT_BY_THE_PAST = 0.15, 0.1  # shares of the variance, and of that share
 FEW_ENTRIES = 12  # among more, a reward or a few entries may be too intricate for the model though nothing is hidden
 
 
@@ -39,9 +39,10 @@ def idle_actions(seen: Experience, parts: Mapping[str, slice]) -> tuple[list[str
     outcomes = surprise(_standard(torch.cat([next_obs - obs, _tensor(seen.reward)[:, None]], 1)))
 
     def moves(causes: Tensor) -> Tensor:
-        """For each outcome, a score test that holds when the noise is uneven."""
-        causes = surprise(causes)
-        return (causes.T @ outcomes).square().gt(SIGNIFICANT**2 * causes.square().T @ outcomes.square()).any(0)
+        """For each outcome, a score test over blocks of steps, since neighbours share what the model misses."""
+        blocks = [x[: len(x) // BLOCK * BLOCK].unflatten(0, (-1, BLOCK)) for x in (surprise(causes), outcomes)]
+        scores = blocks[0].mT @ blocks[1]
+        return (scores.sum(0).square() > SIGNIFICANT**2 * len(scores) * scores.var(0)).any(0)
 
     idle, pays = [], False
     for name, part in parts.items():
@@ -117,7 +118,7 @@ def _hidden(name: str, now: float, with_past: float) -> Finding:
 
 
 def _is_hidden(shares: Tensor) -> Tensor:
-    return (shares[0] > UNEXPLAINED) & (shares[1] < LEFT_BY_THE_PAST * shares[0])
+    return (shares[0] > UNEXPLAINED) & (shares[1] < shares[0] * (shares[0] / 3).clamp(max=LEFT_BY_THE_PAST))
 
 
 def _unexplained(inputs: Tensor, past: Tensor, targets: Tensor, folds: Tensor) -> Tensor:
@@ -136,7 +137,8 @@ def _unexplained(inputs: Tensor, past: Tensor, targets: Tensor, folds: Tensor) -
 
 def _best_terms(inputs: Tensor, state: Tensor, target: Tensor) -> Tensor:
     """Products of inputs, their sizes and the gaps between entries, chosen one by one as in Friedman's MARS."""
-    pairs = torch.triu_indices(*[state.shape[1] * (state.shape[1] <= FEW_ENTRIES)] * 2, 1)
+    paired = state.shape[1] if state.shape[1] <= FEW_ENTRIES else 0
+    pairs = torch.triu_indices(paired, paired, 1)
     factors = torch.cat([inputs, _standard(torch.cat([inputs, state[:, pairs[0]] - state[:, pairs[1]]], 1).abs())], 1)
     terms = torch.cat([torch.ones_like(inputs[:, :1]), inputs], 1)
     sizes = terms.square().T @ factors.square()

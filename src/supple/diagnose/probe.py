@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import Obs, Step, derive_seed
+from supple.data import FORBIDDEN, Obs, Step, derive_seed
 from supple.diagnose import models, signs
 from supple.diagnose.experience import Columns, Ending, Experience, action_parts, is_continuous, joined
 from supple.diagnose.findings import Finding, finding, listed
@@ -44,7 +44,7 @@ class Probe:
         self.started, self.seconds, self.deadline = time.monotonic(), seconds, 0.0
         self.seeds = (derive_seed(config.seed, "check", index) for index in count())
         self.parts = action_parts(self.actions)
-        self.unsound = 0
+        self.unsound, self.has_masks = 0, False
 
     def findings(self) -> Iterator[Finding]:
         self._allow(0.5)
@@ -90,6 +90,9 @@ class Probe:
     def _steps(self, seed: int, actions: Iterable[Tensor]) -> Iterator[tuple[Obs, Tensor, Step]]:
         obs = self.envs.reset(seed)
         for action in actions:
+            if FORBIDDEN in obs:
+                self.has_masks, forbidden = True, obs[FORBIDDEN].cpu().float()
+                action = action - 3 * torch.nn.functional.pad(forbidden, (self.actions.continuous, 0))
             executed = self.actions.to_env(action)
             step = self.envs.step(executed)
             yield obs, executed, step

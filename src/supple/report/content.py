@@ -5,18 +5,31 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from supple.diagnose.findings import listed
+from supple.errors import warn
 from supple.report.bands import CONFIDENCE, Band, Series, band, mean_and_margin
 from supple.report.findings import findings
 from supple.report.grouping import Group, checked_keys, differing, group_runs, rounded, shown, split
-from supple.report.reading import Run
-from supple.runs.names import EVALUATION_RETURN, SECONDS, STEP, TRAINING_RETURN, as_cell
+from supple.report.reading import Baseline, Run
+from supple.runs.names import EVALUATION_RETURN, SECONDS, STEP, TRAINING_RETURN, TRAINING_SCORE, as_cell
 
 AXES = {STEP: "steps", SECONDS: "seconds"}
-RETURNS = {EVALUATION_RETURN: "Evaluation return", TRAINING_RETURN: "Training return"}
+SCORE, SCORE_ERROR, _ = TRAINING_SCORE
+RETURNS = {
+    EVALUATION_RETURN: "Evaluation return",
+    SCORE: "Recent training return",
+    TRAINING_RETURN: "Training return",
+}
+SCORES = {
+    EVALUATION_RETURN: "Runs are sorted by their last evaluation.",
+    SCORE: "Runs are sorted by their last few training episodes, without warm-up. Those explore, so a policy is "
+    "usually a little better.",
+    TRAINING_RETURN: "Runs are sorted by their last 100 training episodes, which may include warm-up.",
+}
 LEARNING = {
     "train/critic_loss": "Critic loss",
     "train/actor_loss": "Actor loss",
@@ -36,7 +49,8 @@ EPISODES = {
 OWN_PREFIXES = ("train/", "time/", "rollout/", "eval/")
 HOW_TO_READ = (
     "A thick line is the mean of a group's runs, as far as all of them have come, and its band is the "
-    f"{CONFIDENCE:.0%} confidence interval of that mean (Student's t), as is ± above. Thin lines are single runs."
+    f"{CONFIDENCE:.0%} confidence interval of that mean (Student's t), as is ± above; for one run or a "
+    "baseline, ± is two standard errors of its episodes. Thin lines are single runs, and dashed ones baselines."
 )
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -55,11 +69,19 @@ class Curve(NamedTuple):
     band: Band
 
 
+class Level(NamedTuple):
+    """A baseline's value."""
+
+    name: str
+    value: float
+
+
 class Chart(NamedTuple):
     title: str
     metric: str
     axis: str
     curves: list[Curve]
+    levels: list[Level]
 
 
 @dataclass(frozen=True)
@@ -72,36 +94,69 @@ class Comparison:
     warnings: list[tuple[str, str]]  # the run's name, and the warning
     charts: dict[str, list[Chart]]  # by heading
     details: list[Table]
+    note: str  # under the summary
+    preface: str = ""
 
 
-def compare(runs: Sequence[Run], group_by: Sequence[str] = ()) -> list[Comparison]:
-    keys = checked_keys(runs, group_by)
-    return [_comparison(part, group_runs(part, keys)) for part in split(runs, lambda run: run.settings["env"])]
+def compare(runs: Sequence[Run], group_by: Sequence[str] = (), baselines: Sequence[Baseline] = ()) -> list[Comparison]:
+    """A baseline goes with its environment's runs. An instance has no name, so it may stand for any."""
+    keys, parts = checked_keys(runs, group_by), split(runs, lambda run: run.settings["env"])
+    envs = [part[0].settings["env"] for part in parts]
+    beside = [[b for b in baselines if b.env == env or (None in (b.env, env) and b.env not in envs)] for env in envs]
+    for baseline in baselines:
+        if not any(baseline in own for own in beside):
+            warn(f"The baseline {baseline.label} is left out, because no run was in {baseline.env}.")
+    return [_comparison(part, group_runs(part, keys), own) for part, own in zip(parts, beside, strict=True)]
 
 
-def _comparison(runs: list[Run], groups: list[Group]) -> Comparison:
+def _comparison(runs: list[Run], groups: list[Group], baselines: list[Baseline]) -> Comparison:
+    score = _score_of(runs)
+    groups = sorted(groups, key=lambda group: -lasts.mean() if len(lasts := _lasts(group, score)) else np.inf)
     logged = sorted({name for run in runs for name in run.metrics if not name.startswith(OWN_PREFIXES)})
-    titles = {"Returns": RETURNS, "Episodes and logged terms": EPISODES | {name: name for name in logged}}
+    returns = {metric: title for metric, title in RETURNS.items() if (metric, score) != (TRAINING_RETURN, SCORE)}
+    titles = {"Returns": returns, "Episodes and logged terms": EPISODES | {name: name for name in logged}}
     charts = {
         heading: [
-            Chart(title, metric, axis, curves)
+            Chart(title, metric, axis, curves, list(_levels(baselines, metric)))
             for metric, title in metrics.items()
-            for axis in (AXES if metrics is RETURNS else [STEP])
+            for axis in (AXES if metrics is returns else [STEP])
             if (curves := list(_curves(groups, metric, axis)))
         ]
         for heading, metrics in (titles | {"Learning": LEARNING}).items()
     }
-    scored = [run for run in runs if run.last(TRAINING_RETURN) is not None]
-    is_evaluated = all(run.last(EVALUATION_RETURN) is not None for run in scored)
-    score = EVALUATION_RETURN if is_evaluated else TRAINING_RETURN
     return Comparison(
         runs[0].settings["env"] or "Your own environment",
         [(group.name, _colour(index)) for index, group in enumerate(groups)],
-        _summary(groups, score),
-        [(run.name, finding) for run in runs for finding in findings(run)],
+        _summary(groups, score, baselines),
+        _warnings(runs),
         {heading: part for heading, part in charts.items() if part},
         [table for table in (_differences(runs, groups), _each_run(groups, score)) if table.rows],
+        f"{SCORES[score]} {HOW_TO_READ}",
     )
+
+
+def _score_of(runs: list[Run]) -> str:
+    """The best measure that all have. A run that is still in warm-up has none of its own yet."""
+    scored = [run for run in runs if run.last(TRAINING_RETURN) is not None]
+    if all(run.last(EVALUATION_RETURN) is not None for run in scored):
+        return EVALUATION_RETURN
+    past_warm_up = [run for run in scored if run.last("train/n_updates") or run.last(SCORE) is not None]
+    return SCORE if past_warm_up and all(run.last(SCORE) is not None for run in past_warm_up) else TRAINING_RETURN
+
+
+def _warnings(runs: list[Run]) -> list[tuple[str, str]]:
+    """What several runs found is said once, in the words of the first."""
+    found = [(run.name, text) for run in runs for text in findings(run)]
+    alike = split(found, lambda pair: pair[1].partition("]: ")[0])
+    return [(listed([name for name, _ in pairs]), pairs[0][1]) for pairs in alike]
+
+
+def _levels(baselines: list[Baseline], metric: str) -> Iterator[Level]:
+    for baseline in baselines:
+        of_info = {f"info/{key}": mean for key, mean in baseline.info_means.items()}
+        value = float(np.mean(baseline.returns)) if metric in RETURNS else of_info.get(metric, np.nan)
+        if np.isfinite(value):
+            yield Level(baseline.label, value)
 
 
 def _curves(groups: list[Group], metric: str, axis: str) -> Iterator[Curve]:
@@ -117,14 +172,27 @@ def _colour(index: int) -> str:
     return "#" + bytes(round(255 * part) for part in colorsys.hsv_to_rgb(index * 0.618 % 1, 0.7, 0.7)).hex()
 
 
-def _summary(groups: list[Group], score: str) -> Table:
+def _summary(groups: list[Group], score: str, baselines: list[Baseline]) -> Table:
     rows = []
     for group in groups:
         steps, seconds, returns = (_lasts(group, metric) for metric in (STEP, SECONDS, score))
         mean, margin = mean_and_margin(returns) if len(returns) else (None, np.nan)
-        result = rounded(mean) + ("" if np.isnan(margin) else f" ± {rounded(margin)}")
-        rows.append([group.name, str(len(group.runs)), _span(steps), _span(seconds), result])
-    return Table("Summary", ["Group", "Runs", "Steps", "Seconds", f"Last {RETURNS[score].lower()}"], rows)
+        if len(returns) == 1 and score == SCORE:
+            margin = 2 * _lasts(group, SCORE_ERROR).sum() or np.nan
+        rows.append([group.name, str(len(group.runs)), _span(steps), _span(seconds), _with_margin(mean, margin)])
+    for baseline in baselines:
+        count = len(baseline.returns)
+        margin = 2 * np.std(baseline.returns, ddof=1) / np.sqrt(count) if count > 1 else np.nan
+        rows.append([f"{baseline.label} (baseline)", "–", "–", "–", _with_margin(np.mean(baseline.returns), margin)])
+    return Table(
+        "Summary",
+        ["Group", "Runs", "Steps", "Seconds", RETURNS[score] if score == SCORE else f"Last {RETURNS[score].lower()}"],
+        rows,
+    )
+
+
+def _with_margin(mean: Any, margin: Any) -> str:
+    return rounded(mean) + ("" if np.isnan(margin) else f" ± {rounded(margin)}")
 
 
 def _differences(runs: list[Run], groups: list[Group]) -> Table:

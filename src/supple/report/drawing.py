@@ -48,6 +48,10 @@ def draw(chart: Chart, axes: Axes) -> None:
         for series in curve.seeds if len(curve.seeds) > 1 else ():
             _line(axes, *series, color=curve.colour, linewidth=0.6, alpha=0.45)
         _line(axes, curve.band.at, curve.band.mean, color=curve.colour, linewidth=1.8, zorder=3)
+    for level in chart.levels:
+        axes.axhline(level.value, color="#555555", linestyle="--", linewidth=1)
+        place = {"xycoords": axes.get_yaxis_transform(), "xytext": (4, 3), "textcoords": "offset points"}
+        axes.annotate(printable(level.name, 40), (0, level.value), color="#555555", **place)  # type: ignore[arg-type]
     # The lines set the scale. The interval of two or three seeds can be many times as wide as their spread.
     axes.set_ylim(axes.get_ylim())
     for curve in chart.curves:

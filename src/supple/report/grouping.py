@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 # Runs that differ only in these follow one learning curve, for a shorter or longer stretch of it.
 _INCIDENTAL = (
-    *("seed", "steps", "stop_at_return", "progress", "log_every", "log_info"),
+    *("seed", "steps", "stop_at_return", "progress", "log_every", "log_info", "trackers"),
     *("checkpoint_every", "eval_every", "eval_episodes", "resume_episodes"),
 )
 

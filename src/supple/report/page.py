@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from supple.report.content import AXES, HOW_TO_READ, Chart, Comparison
+from supple.report.content import AXES, Chart, Comparison
 from supple.report.drawing import draw, styled
 
 
@@ -18,7 +18,7 @@ def as_html(comparisons: Sequence[Comparison]) -> bytes:
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     with styled(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
-        page = template.render(comparisons=comparisons, svg=_svg, axes=AXES, how_to_read=HOW_TO_READ)
+        page = template.render(comparisons=comparisons, svg=_svg, axes=AXES)
     return page.encode(errors="replace")
 
 

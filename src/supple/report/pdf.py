@@ -9,7 +9,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from supple.report.content import HOW_TO_READ, Chart, Comparison, Table
+from supple.report.content import Chart, Comparison, Table
 from supple.report.drawing import draw, printable, styled
 
 # In inches, on A4.
@@ -31,10 +31,12 @@ def as_pdf(comparisons: Sequence[Comparison]) -> bytes:
 def _pages(comparison: Comparison) -> list[Figure]:
     sheets = _Sheets()
     sheets.heading(comparison.env, size=15)
+    if comparison.preface:
+        sheets.row([comparison.preface], [INSIDE])
     sheets.table(comparison.summary)
-    sheets.row([HOW_TO_READ], [INSIDE], color="#595959")
+    sheets.row([comparison.note], [INSIDE], color="#595959")
     if comparison.warnings:
-        sheets.heading("Warnings")
+        sheets.heading("Findings")
         for run, warning in comparison.warnings:
             sheets.row([f"{printable(run, 80)}: {warning}"], [INSIDE])
     for heading, charts in comparison.charts.items():
@@ -82,7 +84,7 @@ class _Sheets:
 
     def row(self, cells: Sequence[str], widths: Sequence[float], **style: Any) -> None:
         pairs = zip(cells, widths, strict=True)
-        wrapped = [textwrap.wrap(printable(cell), round(width / CHARACTER) - 2) for cell, width in pairs]
+        wrapped = [textwrap.wrap(printable(cell, 1000), round(width / CHARACTER) - 2) for cell, width in pairs]
         height = max(map(len, wrapped)) * LINE * 0.85 + 0.07
         self.make_room(height)
         for index, lines in enumerate(wrapped):

@@ -2,18 +2,21 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from supple.config import Config
-from supple.config.tree import to_stored
+from supple.config.tree import flat, to_stored
 from supple.config.yaml_file import read_settings
+from supple.diagnose.findings import Finding
 from supple.errors import FileError
-from supple.runs.names import CONFIG, CSV, STEP, from_cell
+from supple.runs.names import BASELINE, CONFIG, CSV, FINDINGS, STEP, from_cell
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Run:
     name: str
     settings: dict[str, Any]  # by dotted name
     metrics: dict[str, np.ndarray]  # NaN where a row has no value
+    findings: list[Finding]  # as the run kept them
 
     def series(self, metric: str, axis: str = STEP) -> tuple[np.ndarray, np.ndarray]:
         """The finite values of a metric, and where they lie on `axis`."""
@@ -37,33 +41,53 @@ class Run:
         return float(values[-1]) if len(values) else None
 
 
+@dataclass(frozen=True)
+class Baseline:
+    """Another controller's result, as `supple.evaluate` kept it."""
+
+    label: str
+    env: str | None
+    returns: list[float]
+    info_means: dict[str, float]
+
+
+def read_baselines(paths: Iterable[Path]) -> list[Baseline]:
+    files = {file.resolve(): file for path in paths for file in sorted(path.rglob(BASELINE))}
+    return [_read_json(file, Baseline, "Evaluate the controller again.") for file in files.values()]
+
+
 def read_runs(paths: Iterable[Path]) -> list[Run]:
-    """Each path is a run folder, or a folder with runs somewhere inside it."""
+    """Each path is a run folder, a baseline's, or a folder with runs somewhere inside it."""
     folders: dict[Path, Path] = {}
     for path in paths:
-        inside = [path] if (path / CONFIG).is_file() else [file.parent for file in sorted(path.rglob(CSV))]
-        if not (found := [folder for folder in inside if (folder / CONFIG).is_file()]):
+        # A search has a settings file too, and its runs lie inside it.
+        inside = [path] if (path / CSV).is_file() else [file.parent for file in sorted(path.rglob(CSV))] or [path]
+        found = [folder for folder in inside if (folder / CONFIG).is_file()]
+        if not found and not any(path.rglob(BASELINE)):
             raise FileError(f"{path} holds no run. Give a folder with a {CONFIG}, or one that has such folders in it.")
         folders |= {folder.resolve(): folder for folder in found}
+    if not folders:
+        raise FileError("There are only baselines here. Name at least one run to draw them beside.")
     # A page is passed on, so it names a run by no more of its path than tells it from the others.
     depth = 1
     while len({folder.parts[-depth:] for folder in folders}) < len(folders):
         depth += 1
-    return [
-        Run(str(Path(*full.parts[-depth:])), _read_settings(folder / CONFIG), _read_metrics(folder / CSV))
-        for full, folder in folders.items()
-    ]
+    return [_read_run(str(Path(*full.parts[-depth:])), folder) for full, folder in folders.items()]
 
 
-def _read_settings(file: Path) -> dict[str, Any]:
-    return _flat(to_stored(Config(**read_settings(file))))
+def _read_run(name: str, folder: Path) -> Run:
+    settings, file = flat(to_stored(Config(**read_settings(folder / CONFIG)))), folder / FINDINGS
+    findings = _read_json(file, list[Finding], "Resuming the run writes it anew.") if file.exists() else []
+    return Run(name, settings, _read_metrics(folder / CSV), findings)
 
 
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-    return flat
+def _read_json(file: Path, kind: Any, cure: str) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(json.loads(file.read_bytes()))
+    except OSError as error:
+        raise FileError(f"Cannot read {file}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{file} is damaged ({' '.join(str(error).split())[:200]}). {cure}") from error
 
 
 def _read_metrics(file: Path) -> dict[str, np.ndarray]:

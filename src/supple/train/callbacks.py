@@ -14,6 +14,7 @@ from supple.data import Batch, Obs
 from supple.errors import CodeError
 from supple.learn.networks import Learner
 from supple.policy import Policy
+from supple.runs.trackers import Trackers
 from supple.train.stop import Stop
 from supple.train.trainer import Trainer
 
@@ -112,6 +113,16 @@ class Callback:
         return None
 
 
+class Tracking(Callback):
+    """The setting `trackers`."""
+
+    def __init__(self, trackers: Trackers) -> None:
+        self.trackers = trackers
+
+    def on_log(self, run: Run, event: Mapping[str, float]) -> None:
+        self.trackers.log(event)
+
+
 class Callbacks:
     run: Run
 
@@ -123,16 +134,16 @@ class Callbacks:
                 raise CodeError(
                     f"The callback {callback!r} is not an instance of `supple.Callback`." + _COUNTERPARTS * foreign
                 )
-        self.handlers = {
-            event: [
-                handler
-                for callback in self.all
-                if getattr(handler := getattr(callback, event), "__func__", None) is not getattr(Callback, event)
-            ]
-            for event in EVENTS
-        }
+        self.handlers: dict[str, list[Any]] = {event: [] for event in EVENTS}
+        for callback in self.all:
+            self.listen(callback)
         self.sums: dict[str, list[float]] = {}
         self.unclaimed: list[list[Any]] = []
+
+    def listen(self, callback: Callback) -> None:
+        for event, handlers in self.handlers.items():
+            if getattr(handler := getattr(callback, event), "__func__", None) is not getattr(Callback, event):
+                handlers.append(handler)
 
     def wants(self, event: str) -> bool:
         return bool(self.handlers[event])

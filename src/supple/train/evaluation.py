@@ -48,7 +48,8 @@ class Evaluator:
         seeds = chain([first], (derive_seed(first, "confirmation", index) for index in count()))
 
         def play() -> Evaluation:
-            return evaluate(self.policy, envs, config.eval_episodes, next(seeds), is_cancelled=is_cancelled)
+            episodes, seed = config.eval_episodes, next(seeds)
+            return evaluate(self.policy, envs, episodes, seed, is_cancelled=is_cancelled, in_detail=False)
 
         with suppress(Cancelled):
             return judge(play, config.stop_at_return, best, may_confirm_best)

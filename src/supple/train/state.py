@@ -15,7 +15,8 @@ from supple.collect.manual import Manual
 from supple.collect.source import Source
 from supple.collect.workers.source import Workers
 from supple.runs.folder import RunFolder
-from supple.train.callbacks import Callbacks, Run
+from supple.runs.trackers import Trackers
+from supple.train.callbacks import Callbacks, Run, Tracking
 from supple.train.evaluation import Evaluator
 from supple.train.logger import Logger
 from supple.train.resolve import Setup
@@ -35,6 +36,9 @@ class TrainingState:
         self.logger = Logger(trainer, self.source, callbacks, self.stop, folder if self.ranks.is_first else None)
         self.evaluator = Evaluator(setup, self.source, trainer.policy)
         callbacks.run = Run(trainer, self.source, self.stop)
+        self.trackers = Trackers(self.config, folder)
+        if self.config.trackers and self.ranks.is_first:
+            callbacks.listen(Tracking(self.trackers))
         if trainer.replay.hindsight is not None:
             self.evaluator.lend_goals(trainer.replay.hindsight)
 
@@ -73,7 +77,7 @@ class TrainingState:
             self.source.interrupt()
 
     def close(self) -> None:
-        with closing(self.evaluator):
+        with closing(self.trackers), closing(self.evaluator):
             self.source.close()
 
 

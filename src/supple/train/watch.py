@@ -1,7 +1,6 @@
 """Findings while training. It only reads, and at ever longer intervals, so a run is the same without it."""
 
 import json
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, astuple
@@ -16,12 +15,11 @@ from supple.diagnose.experience import Columns, Ending, Experience, action_parts
 from supple.diagnose.findings import Finding, finding, gravest_first
 from supple.diagnose.metrics import from_metrics, known
 from supple.diagnose.values import value_overestimated
-from supple.errors import FileError, SuppleWarning, warn
+from supple.errors import FileError, say
 from supple.learn.networks import Learner
 from supple.runs.folder import RunFolder
 from supple.runs.metrics import History
 from supple.runs.names import FINDINGS
-from supple.terminal import Forgiving
 from supple.train.score import MARGIN, Score
 from supple.train.trainer import Trainer
 
@@ -50,11 +48,11 @@ class Watch:
             with np.errstate(all="ignore"):
                 self.findings = gravest_first(self._look())
         except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
-            _say(f"supple could not look for mistakes at step {now:,} ({error!r:.200}). Training goes on.")
+            say(f"supple could not look for mistakes at step {now:,} ({error!r:.200}). Training goes on.")
         for found in self.findings:
             if found.severity != "note" and found.code not in self.said:
                 self.said.append(found.code)
-                _say(f"[{found.code}] {found.message}")
+                say(f"[{found.code}] {found.message}")
         self.write()
 
     def write(self) -> None:
@@ -134,11 +132,3 @@ def _entropy_bonus(table: Mapping[str, np.ndarray], learner: Learner) -> float:
         return 0.0
     bonus = known({"bonus": table["train/ent_coef"] * table["train/entropy"]}, "bonus")
     return float(bonus[len(bonus) // 4 :].max(initial=0)) / float(learner.reward_scale.factor)
-
-
-def _say(message: str) -> None:
-    """Where warnings are errors, a finding still may not end the run."""
-    try:
-        warn(message)
-    except SuppleWarning:
-        print(f"supple: warning: {message}", file=Forgiving(sys.stderr))

@@ -1,0 +1,231 @@
+"""The trials of a search, in an Optuna study that several processes share through one file."""
+
+import json
+import math
+import shutil
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from supple import storage
+from supple.agent import Agent
+from supple.config import Config
+from supple.config.tree import Tree, flat, merge
+from supple.data import derive_seed
+from supple.envs.sources import is_shipped_id
+from supple.errors import DivergenceError, FileError, SettingError, SuppleError, SuppleWarning
+from supple.machine import cores
+from supple.recipes import DEFAULT
+from supple.report.grouping import rounded, shown
+from supple.runs.names import STEP
+from supple.search.space import Space, suggest
+from supple.terminal import Forgiving
+from supple.train.callbacks import Callback, Run
+
+JOURNAL, TRIALS, CHECKS, SCORE = "study.jsonl", "trials", "checks", "score.json"
+MARKS = 5  # at which a trial is scored
+RANDOM_TRIALS, UNPRUNED_TRIALS = 6, 3
+_MAY_CHANGE = ("progress", "threads", "device", "compile", "trackers")
+
+
+class Winner(NamedTuple):
+    label: str
+    changes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Search:
+    """All that a job needs. It is sent to other processes."""
+
+    env: Any
+    asked: Tree
+    space: Space
+    folder: Path
+    trials: int
+    deadline: float
+    jobs: int
+    speaks: bool
+    defaults: Tree = field(default_factory=dict)  # the first trial's settings, in full
+
+    def exists(self) -> bool:
+        return (self.folder / JOURNAL).exists()
+
+    def resolved(self, changes: Mapping[str, Any]) -> Config:
+        with Agent(self.env, Config(**merge({"recipe": DEFAULT} | self.asked, changes))) as agent:
+            return agent.config
+
+    def tell(self, text: str) -> None:
+        if self.speaks:
+            print(text, file=Forgiving(sys.stderr), flush=True)
+
+    def take_up(self) -> None:
+        """Trials that a kill has cut short are queued again."""
+        if self.exists():
+            content = (self.folder / JOURNAL).read_bytes()
+            with (self.folder / JOURNAL).open("r+b") as journal:
+                journal.truncate(content.rfind(b"\n") + 1)
+        study = self._study()
+        settings = {name: value for name, value in flat(self.defaults).items() if name not in _MAY_CHANGE}
+        now = json.loads(json.dumps(settings | {"space": self.space}, default=str))
+        before = study.user_attrs.get("search", now)
+        if changed := [name for name in now if before.get(name, now[name]) != now[name]]:
+            raise SettingError(
+                f"The search in {self.folder} had another `{changed[0]}`, so its trials cannot be compared with new "
+                f"ones: {before[changed[0]]!r:.200}. Pass that again, or choose another folder."
+            )
+        study.set_user_attr("search", now)
+        for trial in study.get_trials(deepcopy=False):
+            if trial.state.name == "RUNNING":
+                study.tell(trial.number, state=type(trial.state).FAIL)
+                shutil.rmtree(self._trial_folder(trial.number), ignore_errors=True)
+                if len(trial.params) == len(self.space):
+                    study.enqueue_trial(trial.params)
+
+    def _study(self) -> Any:
+        import optuna
+        from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        # The system frees this lock when a process dies, which Optuna's own would not survive.
+        lock: Any = filelock.FileLock(self.folder / f".{JOURNAL}.lock")
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED_TRIALS, n_warmup_steps=2)
+        try:
+            kept = JournalStorage(JournalFileBackend(str(self.folder / JOURNAL), lock))
+            return optuna.create_study(
+                storage=kept, study_name="supple", direction="maximize", pruner=pruner, load_if_exists=True
+            )
+        except (ValueError, LookupError, TypeError) as error:
+            raise FileError(f"{self.folder / JOURNAL} is damaged ({error!r:.100}). Choose another folder.") from error
+
+    def work(self) -> None:
+        """One job: it takes trials until there are enough, or the time is up."""
+        import optuna
+
+        study = self._study()
+        while True:
+            with filelock.FileLock(self.folder / ".turn.lock"):
+                counted = _counted(study.get_trials(deepcopy=False))
+                is_default = not any(trial.user_attrs.get("is_default") for trial in counted)
+                if not is_default and (len(counted) >= self.trials or time.time() >= self.deadline):
+                    return
+                seed = derive_seed(self.defaults["seed"], "search", len(study.get_trials(deepcopy=False)))
+                study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+                trial = study.ask()
+                trial.set_user_attr("is_default", is_default)
+                changes = {} if is_default else self._changes(suggest(trial, self.space))
+            self._try(study, trial, changes, is_default)
+
+    def _try(self, study: Any, trial: Any, changes: dict[str, Any], is_default: bool) -> None:
+        from optuna.trial import TrialState
+
+        label = f"{trial.number}: " + (", ".join(f"{k} {shown(v)}" for k, v in changes.items()) or "the defaults")
+        pruning = _Pruning(trial, math.inf if is_default else self.deadline, may_prune=not is_default)
+        state, score = TrialState.COMPLETE, None
+        try:
+            score = self._train(changes | {"label": label}, self._trial_folder(trial.number), [pruning])
+            outcome = f"score {rounded(score)}"
+            if pruning.reason:
+                state, outcome = TrialState.PRUNED, f"{pruning.reason} at {rounded(score)}"
+        except Exception as error:
+            if is_default and not isinstance(error, DivergenceError):  # no other trial would fare better
+                raise
+            state, outcome = TrialState.FAIL, f"failed ({error!s:.200})"
+        trial.set_user_attr("label", label)
+        trial.set_user_attr("outcome", outcome)
+        study.tell(trial, score if state == TrialState.COMPLETE else None, state)
+        self.tell(f"Trial {label}: {outcome}")
+
+    def _trial_folder(self, number: int) -> Path:
+        return self.folder / TRIALS / f"{number:03}"
+
+    def _train(self, changes: Mapping[str, Any], folder: Path, callbacks: Iterable[Callback] = ()) -> float:
+        steps = self.defaults["steps"]
+        own: Tree = {"log_every": max(steps // (4 * MARKS), 1), "eval_episodes": 10, "checkpoint_every": 0}
+        own |= {"eval_every": max(steps // MARKS, 1)} if is_shipped_id(self.env) else {}
+        own |= {"threads": max(cores() // self.jobs, 1)} if self.jobs > 1 else {}
+        settings = merge(own | {"recipe": DEFAULT} | self.asked | {"progress": False}, changes)
+        with warnings.catch_warnings():
+            if changes.keys() != {"label"}:  # each would repeat what the first trial has said
+                warnings.simplefilter("ignore", SuppleWarning)
+            with Agent(self.env, Config(**settings), run_dir=folder, callbacks=callbacks) as agent:
+                score = agent.learn().policy.score
+        if score is None and agent.step_count >= steps:
+            raise SuppleError(
+                f"In {steps:,} steps, no episode that began after warm-up has ended, so a trial has no score. "
+                "Raise `steps`, or give the environment a time limit."
+            )
+        return math.nan if score is None else score
+
+    def winner(self) -> Winner:
+        import optuna
+
+        done = [trial for trial in self._study().get_trials(deepcopy=False) if trial.state.name == "COMPLETE"]
+        if not done:
+            raise SuppleError(f"Every trial failed; their runs are in {self.folder / TRIALS}. Try lower rates.")
+        best = max(done, key=lambda trial: (trial.value, trial.user_attrs["is_default"]))
+        chosen = {} if best.user_attrs["is_default"] else suggest(optuna.trial.FixedTrial(best.params), self.space)
+        return Winner(best.user_attrs["label"], self._changes(chosen))
+
+    def _changes(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        known = flat(self.defaults)
+        return {name: value for name, value in chosen.items() if shown(value) != shown(known.get(name))}
+
+    def rerun(self, name: str, changes: Mapping[str, Any], index: int) -> Callable[[], None]:
+        return partial(self._rerun, name, changes, self.folder / CHECKS / f"{name}-{index + 1}")
+
+    def _rerun(self, name: str, changes: Mapping[str, Any], folder: Path) -> None:
+        """A finished run of the same settings stands."""
+        said = json.dumps(changes, default=str)
+        if _read_score(folder).get("changes") == said:
+            return
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            score = self._train({**changes, "label": name}, folder)
+        except DivergenceError:
+            score = None
+        storage.write_atomically(folder / SCORE, json.dumps({"changes": said, "score": score}).encode())
+        self.tell(f"Fresh seed, {name}: {'diverged' if score is None else rounded(score)}")
+
+    def rerun_score(self, name: str, index: int) -> float | None:
+        return _read_score(self.folder / CHECKS / f"{name}-{index + 1}").get("score")
+
+
+def _read_score(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads((folder / SCORE).read_bytes()))
+    return {}
+
+
+def _counted(trials: list[Any]) -> list[Any]:
+    """Those under way or ended, and not those that wait or that a kill has cut short."""
+    return [trial for trial in trials if trial.state.name == "RUNNING" or "outcome" in trial.user_attrs]
+
+
+class _Pruning(Callback):
+    """Ends a trial that is behind the median of the finished ones, from its second mark on."""
+
+    def __init__(self, trial: Any, deadline: float, may_prune: bool) -> None:
+        self.trial, self.deadline, self.may_prune = trial, deadline, may_prune
+        self.mark, self.reason = 0, ""
+
+    def on_log(self, run: Run, event: Mapping[str, float]) -> None:
+        steps = run.config.steps or 1
+        mark = int(event[STEP]) // max(steps // MARKS, 1)
+        if event[STEP] >= steps or self.reason:
+            return
+        if mark > self.mark and run.policy.score is not None:
+            self.mark = mark
+            self.trial.report(run.policy.score, mark)
+            self.reason = "pruned" if self.may_prune and self.trial.should_prune() else ""
+        if time.time() >= self.deadline:
+            self.reason = "out of time"
+        if self.reason:
+            run.stop()
