@@ -43,6 +43,8 @@ def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
     else:
         result = "" if score is None else f", with a mean return of {_described(agent)}"
         print(f"Trained for {agent.step_count:,} steps in {seconds:,.0f} s{result}. The run is in {run_dir}.")
+        for found in agent.findings:
+            print(found)
 
 
 def _exit_after(seconds: float, status: int, unless: ExitStack) -> None:
@@ -52,8 +54,6 @@ def _exit_after(seconds: float, status: int, unless: ExitStack) -> None:
     timer = threading.Timer(seconds, os._exit, [status])
     timer.start()
     unless.callback(timer.cancel)
-        for found in agent.findings:
-            print(found)
 
 
 def _described(agent: "Agent") -> str:

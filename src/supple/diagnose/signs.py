@@ -48,14 +48,14 @@ def outside_space(seen: Experience) -> Iterator[Finding]:
         )
 
 
-def constant_reward(seen: Experience, endings: Sequence[Ending]) -> Iterator[Finding]:
+def constant_reward(seen: Experience, endings: Sequence[Ending], severity: Severity = "warning") -> Iterator[Finding]:
     """A constant other than zero does teach, where the agent decides how long an episode lasts."""
     reward = float(seen.reward[0])
     lengths_differ = len({ending.length for ending in endings}) > 1 and any(end.terminated for end in endings)
     if (seen.reward == reward).all() and not (reward and lengths_differ):
         yield finding(
             "constant_reward",
-            "warning",
+            severity,
             f"The reward was {reward:g} at each of {len(seen):,} steps, so nothing tells good actions from bad.",
             "Check that it comes from the new state. If it is sparse, add a term for progress, or demonstrations.",
         )

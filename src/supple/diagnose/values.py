@@ -38,10 +38,12 @@ def value_overestimated(
     from_entropy = bonus * horizons.mean()
     size = max(np.abs(reward).mean() * horizons.mean(), np.abs(reward).max()) + from_entropy
     excess = (value - followed.mean() - from_entropy) / size if reward.any() else 0
+    # A policy that has just improved is worth more than its past returns, but not more than the best reward allows.
+    is_impossible = value > (max(reward.max(), 0) + bonus) / max(1 - gamma, 1e-6)
     if excess > DOUBTFUL:
         yield finding(
             "value_overestimated",
-            "warning" if excess > WRONG else "note",
+            "warning" if excess > WRONG and is_impossible else "note",
             f"The critic values recent steps at {value:,.4g}, but the discounted returns that followed them were "
             f"{followed.mean():,.4g}.",
             "Lower `updates_per_step`, `gamma` or `critic.lr`; use two critics, and set `critic.norm`.",

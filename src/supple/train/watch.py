@@ -12,7 +12,7 @@ from supple import storage
 from supple.collect.episodes import Episodes
 from supple.diagnose import models, signs
 from supple.diagnose.experience import Columns, Ending, Experience, action_parts, from_replay, joined, stretch_of
-from supple.diagnose.findings import Finding, finding, gravest_first
+from supple.diagnose.findings import Finding, Severity, finding, gravest_first
 from supple.diagnose.metrics import from_metrics, known
 from supple.diagnose.values import value_overestimated
 from supple.errors import FileError, say
@@ -78,13 +78,15 @@ class Watch:
         yield from signs.outside_space(recent)
         yield from signs.reward_spikes(recent)
         yield from signs.time_limit_as_termination(recent, endings)
-        first = from_replay(buffer, self.columns, *stretch_of(buffer, MODELLED, SEGMENT, newest=False))
+        oldest = stretch_of(buffer, MODELLED, SEGMENT, newest=False)
+        first = from_replay(buffer, self.columns, *oldest)
         yield from self._of_the_start(first, endings)
         # A good policy may hold a reward or a reading still, and a sparse reward may have come in between.
-        both = joined([first, recent])
+        both = joined([first.only(~np.isin(oldest[0], slots)), recent])
         yield from signs.constant_observation(both)
         if all(np.isclose(total, both.reward[0] * length) for total, length, _ in self.episodes.recent):
-            yield from signs.constant_reward(both, endings)
+            severity: Severity = "warning" if len(endings) >= signs.FEWEST_EPISODES else "note"
+            yield from signs.constant_reward(both, endings, severity)
         if self.trainer.updater.count >= PATIENCE and not learner.critic.encoder.carry.size:
             yield from value_overestimated(learner, buffer, slots, opens, _entropy_bonus(table, learner))
 
