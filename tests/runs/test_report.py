@@ -109,7 +109,7 @@ HEALTHY = {
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"train/edge_mass": [0.4] * 5}, "support is saturated: 40%"),
+        ({"train/edge_mass": [0.4] * 5}, "40% of the critic's target lies on the edges"),
         ({"train/action_saturation": [0.8] * 5}, "80% of the actions are stuck"),
         ({"train/skipped_updates": [0, 0, 3, 3, 7]}, "not finite: 7"),
         ({"rollout/dropped_steps": ["", "", "", 1, 2]}, "huge value: 2"),

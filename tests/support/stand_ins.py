@@ -38,6 +38,8 @@ def stand_in_for(page, monkeypatch):
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(__name__=name, **content))
     for name, make in IDS.items():
         monkeypatch.setitem(gymnasium.registry, name, EnvSpec(name, make, disable_env_checker=True))
+    if page == "not-learning.md":  # so that a trial that is cut short has been evaluated
+        monkeypatch.setattr("supple.search.study.MARKS", 40)
     if page == "gpu.md":
         return {"supple": supple, "env": sim.TensorEnv()}
     if page != "importing.md":

@@ -32,8 +32,8 @@ def test_callbacks_get_every_event_their_metrics_join_the_log_and_the_run_is_unc
     recorder = Recorder()
     agent = tiny(Counter, num_envs=2, eval_every=12, eval_episodes=1, callbacks=[recorder]).learn(24)
     counts = Tally(name for name, _ in recorder.events)
-    assert [counts[name] for name in EVENTS] == [1, 12, 8, 2, 2, 2, 1]
-    assert (recorder.events[0][0], recorder.events[-1][0]) == ("on_start", "on_end")
+    assert [counts[name] for name in EVENTS] == [1, 12, 8, 2, 2, 2, 2, 1]
+    assert [recorder.events[index][0] for index in (0, -2, -1)] == ["on_start", "on_end", "on_log"]
     assert recorder.last("on_step").info["t"].tolist() == [3, 3]
     episode = recorder.last("on_episode")
     assert (episode.env_index, episode.episode_return, episode.length) == (1, 96, 3)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tyro
 
@@ -45,4 +46,5 @@ def run(arguments: list[str]) -> None:
     from supple.search import tune
 
     own = {name: value for name, value in vars(options).items() if name not in ("env", "config")}
-    tune(**merge({"progress": True}, settings) | own | {"env": env})
+    chosen: dict[str, Any] = {"progress": True, **settings, **own, "env": env}
+    tune(**chosen)

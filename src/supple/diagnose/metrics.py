@@ -17,8 +17,8 @@ def from_metrics(table: Table) -> Iterator[Finding]:
         yield finding(
             "support_saturated",
             "warning",
-            f"The critic's support is saturated: {mass:.0%} of its target lies on the edges, so values are cut off.",
-            "Set reward_scale='auto', or widen `critic.support`.",
+            f"{mass:.0%} of the critic's target lies on the edges of its support.",
+            "So values are cut off. Set reward_scale='auto', or widen `critic.support`.",
         )
     if skipped := known(table, "train/skipped_updates")[-1:].sum():
         yield finding(

@@ -126,7 +126,7 @@ class Probe:
 
     def _of_the_time_limit(self, endings: list[Ending], age: int) -> Iterator[Finding]:
         spec = getattr(self.envs.env, "spec", None)
-        if getattr(spec, "max_episode_steps", None) or getattr(self.config, "max_episode_steps", None):
+        if getattr(spec, "max_episode_steps", None) or self.config.max_episode_steps:
             return
         if not endings:
             evidence = f"No episode ended in {age:,} steps."

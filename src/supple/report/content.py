@@ -113,13 +113,12 @@ def _comparison(runs: list[Run], groups: list[Group], baselines: list[Baseline])
     score = _score_of(runs)
     groups = sorted(groups, key=lambda group: -lasts.mean() if len(lasts := _lasts(group, score)) else np.inf)
     logged = sorted({name for run in runs for name in run.metrics if not name.startswith(OWN_PREFIXES)})
-    returns = {metric: title for metric, title in RETURNS.items() if (metric, score) != (TRAINING_RETURN, SCORE)}
-    titles = {"Returns": returns, "Episodes and logged terms": EPISODES | {name: name for name in logged}}
+    titles = {"Returns": RETURNS, "Episodes and logged terms": EPISODES | {name: name for name in logged}}
     charts = {
         heading: [
             Chart(title, metric, axis, curves, list(_levels(baselines, metric)))
             for metric, title in metrics.items()
-            for axis in (AXES if metrics is returns else [STEP])
+            for axis in (AXES if metrics is RETURNS else [STEP])
             if (curves := list(_curves(groups, metric, axis)))
         ]
         for heading, metrics in (titles | {"Learning": LEARNING}).items()

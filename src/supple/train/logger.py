@@ -100,8 +100,9 @@ class Logger:
         self._add_row(step, _pooled(rows))
         for sums in updater.sums().values():
             sums.zero_()
-        self.watch.look_if_due(is_last)
-        self.callbacks.emit("on_log", next(self.history.rows(-1)))
+        row = next(self.history.rows(-1))
+        self.watch.look_if_due(row, is_last)
+        self.callbacks.emit("on_log", row)
 
     def log_remainder(self) -> None:
         if self.trainer.clock.now > self.logged_step:

@@ -13,13 +13,13 @@ from supple.collect.episodes import Episodes
 from supple.diagnose import models, signs
 from supple.diagnose.experience import Columns, Ending, Experience, action_parts, from_replay, joined, stretch_of
 from supple.diagnose.findings import Finding, Severity, finding, gravest_first
-from supple.diagnose.metrics import from_metrics, known
+from supple.diagnose.metrics import SETTLED_AFTER, from_metrics, known
 from supple.diagnose.values import value_overestimated
 from supple.errors import FileError, say
 from supple.learn.networks import Learner
 from supple.runs.folder import RunFolder
 from supple.runs.metrics import History
-from supple.runs.names import FINDINGS
+from supple.runs.names import EDGE_MASS_WARNING, FINDINGS
 from supple.train.score import MARGIN, Score
 from supple.train.trainer import Trainer
 
@@ -38,9 +38,12 @@ class Watch:
         self.said: list[str] = []
         self.looked_at = 0
 
-    def look_if_due(self, is_last: bool) -> None:
+    def look_if_due(self, row: Mapping[str, float], is_last: bool) -> None:
         now = self.trainer.clock.now
         first, growth = (FIRST_LAST_LOOK, LAST_GROWTH) if is_last else (FIRST_LOOK, GROWTH)
+        is_cut_off = row.get("train/edge_mass", 0) > EDGE_MASS_WARNING and row["train/n_updates"] >= SETTLED_AFTER
+        if is_cut_off and "support_saturated" not in self.said:  # no later step could make up for it
+            first, growth = 0, LAST_GROWTH
         if now < max(first, growth * self.looked_at) or not self.trainer.ranks.is_first:
             return
         self.looked_at = now
