@@ -15,7 +15,6 @@ from tests.support.goals import Line
 
 TABLE = files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_text(encoding="utf-8")
 ENTRIES = {re.match(r"[\w.]+", entry)[0]: entry for entry in TABLE.split("\n- func: ")[1:]}
-STILL_LACKING = {"float64", "special_log_ndtr"}  # Adam's bias correction, and the noise of discrete actions
 
 
 def mps_has(name):
@@ -61,5 +60,5 @@ def test_training_uses_only_operations_that_mps_has(monkeypatch, env, settings):
     with Lacking() as lacking:
         agent.learn(24).evaluate(1)
     assert agent.metrics["train/n_updates"] == [2]
-    assert not lacking.found - STILL_LACKING
+    assert not lacking.found
     assert torch.float64 not in {tensor.dtype for tensor in [*agent.learner.buffers(), *agent.policy.buffers()]}

@@ -108,7 +108,8 @@ class Adam(Optimizer):
         They are kept from the step before, or the compiler would take the powers anew for every weight.
         In float64, so that eager and compiled code round them alike.
         """
-        first, second = (1 - beta ** (self.step + 1).double() for beta in self.settings.betas)
+        step = (self.step + 1).to(torch.float32 if self.step.is_mps else torch.float64)  # MPS has no float64
+        first, second = (1 - beta**step for beta in self.settings.betas)
         return torch.stack([1 / first, second.rsqrt()]).float()
 
     def apply_gradient(self, gradient: Tensor, weights: list[Tensor], lr: Tensor, ok: Tensor) -> None:

@@ -98,7 +98,8 @@ class Categorical(Deterministic):
         return one_hot_max(output)
 
     def sample(self, output: Tensor, noise: Tensor) -> Tensor:
-        gumbel = -(-torch.special.log_ndtr(noise)).log()
+        log_uniform = torch.special.ndtr(noise).log() if noise.is_mps else torch.special.log_ndtr(noise)
+        gumbel = -(-log_uniform).log()
         return one_hot_max(output + gumbel)
 
     def propose(self, output: Tensor, noise: Tensor, smooth: bool) -> Proposal:
