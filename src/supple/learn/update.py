@@ -56,14 +56,13 @@ def critic_loss(learner: Learner, batch: Batch, noise: Noise) -> tuple[Tensor, T
     head, alpha = learner.head, learner.temperature.alpha()
     with torch.no_grad():
         proposal = learner.backup_actor().propose(batch.next_obs, noise.next_action, smooth=True)
-        taken, following = (batch.obs, batch.action[None]), (batch.next_obs, proposal.action)
-        next_atoms = head.decode(learner.target_critic(*following, noise.target_dropout, beside=taken))
+        next_atoms = head.decode(learner.target_critic.at_successors(batch, proposal.action, noise.target_dropout))
         next_atoms = learner.target_rule(next_atoms, head.mean(next_atoms), noise.subset)  # [K, C or 1, B, H, Z]
         entropy_bonus = -alpha * proposal.log_prob[:, None, :, None]  # [K, 1, B, 1]
-        reward = learner.reward_scale.factor * batch.reward + batch.discount * entropy_bonus
-        target = proposal.expect(head.backup(next_atoms, reward, batch.discount))  # [C or 1, B, H, Z]
+        soft_reward = learner.reward_scale.factor * batch.reward + batch.discount * entropy_bonus
+        target = proposal.expect(head.backup(next_atoms, soft_reward, batch.discount))  # [C or 1, B, H, Z]
 
-    output = learner.critic(*taken, noise.critic_dropout, beside=following)[0]  # [C, B, H, Z]
+    output = learner.critic.at_steps(batch, proposal.action, noise.critic_dropout)  # [C, B, H, Z]
     loss = batch_mean(head.loss(output, target).mean(-1), batch).sum()
     terms = {"q": head.mean(head.decode(output)), "backup": head.mean(target), "next_entropy": proposal.entropy()}
     return loss, terms | head.metrics(target)
