@@ -102,7 +102,7 @@ def masks(steps: int = 20_000):
     allowed = MaskedChain.ALLOWED.nonzero()
     true = MaskedChain.soft_values(0.9, 0.3)[allowed]
     error = float(np.abs(agent.learn().value(*allowed) - true).max())
-    report("values", "MaskedChain", {"largest error": round(error, 4), "largest value": round(true.max(), 2)})
+    report("values", "MaskedChain", {"largest error": round(error, 4), "largest value": round(float(true.max()), 2)})
 
 
 @cache

@@ -97,6 +97,7 @@ def test_samples_follow_the_listed_odds_and_give_their_gradient():
 QUICK = {"compile": True, "num_envs": 16, "learning_starts": 500, "threads": 1, "batch_size": 64}
 
 
+@pytest.mark.slow
 def test_each_mode_gets_its_own_valve():
     agent = supple.Agent(ModeAndValve, **QUICK).learn(2500)
     action = agent.predict(np.float32([[-0.5, 0], [0.5, 0]]))[0]

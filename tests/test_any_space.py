@@ -91,7 +91,7 @@ def trained(seed):
     return tiny(make, recipe, images={"channels": [2], "features": 2}, **settings).learn(16), make
 
 
-@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 300))])
+@pytest.mark.parametrize("seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 300))])
 def test_it_trains_saves_and_loads(seed, tmp_path):
     if (result := trained(seed)) is None:
         return

@@ -62,7 +62,11 @@ def test_vector_environments_give_their_masks(convention, mode):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"history": 3}, {"recurrent": {"memory": True, "size": 3, "length": 2, "burn_in": 1}}, {"workers": 1}],
+    [
+        {"history": 3},
+        {"recurrent": {"memory": True, "size": 3, "length": 2, "burn_in": 1}},
+        pytest.param({"workers": 1}, marks=pytest.mark.slow),
+    ],
     ids=["history", "memory", "workers"],
 )
 def test_masks_work_with_time_and_workers(settings):

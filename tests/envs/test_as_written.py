@@ -202,7 +202,7 @@ def test_predict_acts_within_bounds_on_values_that_are_not_finite_and_warns_once
 @pytest.mark.parametrize(
     ("env", "recipe", "settings"),
     [
-        (Sampled, "sprint", {"compile": True}),
+        pytest.param(Sampled, "sprint", {"compile": True}, marks=pytest.mark.slow),
         (Sampled, "tqc", {"history": 2, "replay.priority": 0.5, "exploration.noise": {"kind": "parameter"}}),
         (Masked, "recurrent_sac", {"recurrent": {"size": 3, "length": 2}, "critic.head": "categorical"}),
         (partial(Masked, "info", spaces.Dict(a=spaces.MultiBinary(5), b=UNIT)), "frugal", {}),

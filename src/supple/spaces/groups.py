@@ -121,7 +121,7 @@ class Group:
     def _whole(self, given: Tensor) -> Tensor:
         """As the levels of an image or as discrete values. What that loses is told of, unless it is on a GPU."""
         is_as_stored = given.dtype == self.dtype and not self.levels
-        if is_as_stored and (self.kind == "image" or not given.is_cpu or self._are_choices(given.numpy())):
+        if is_as_stored and (self.kind == "image" or not given.is_cpu or self._are_choices(given)):
             return given
         whole = self.quantised(given) if self.levels else given.to(self.dtype)
         if given.is_cpu:
@@ -145,11 +145,11 @@ class Group:
             return int(self.space.start), int(self.space.start) + int(np.sum(_counts(self.space))) - 1
         return self.space.start.astype(np.int64), self.space.start.astype(np.int64) + _counts(self.space) - 1
 
-    def _are_choices(self, values: np.ndarray) -> bool:
+    def _are_choices(self, values: Any) -> bool:
         low, high = self._ends
-        if values.ndim == 1 and 0 < len(values) <= 64:  # for so few, a list is several times as quick
+        if not self.shape and 0 < values.shape[0] <= 64:  # for so few, a list is several times as quick
             return low <= min(listed := values.tolist()) and max(listed) <= high
-        return not ((values < low) | (values > high)).any()
+        return not (((array := np.asarray(values)) < low) | (array > high)).any()
 
     def _tell_of_loss(self, value: Any) -> None:
         if vars(self).setdefault("_first_lost", value) is not value:
