@@ -24,6 +24,8 @@ def _short_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(supple.Agent, "__init__", lambda self, *args, **kwargs: make(self, *args, **brief | kwargs))
     monkeypatch.setattr(supple.Agent, "learn", lambda self, steps=None: learn(self, min(steps or 200, 200)))
+    pretrain = supple.Agent.pretrain
+    monkeypatch.setattr(supple.Agent, "pretrain", lambda self, updates=None: pretrain(self, 4))
     monkeypatch.setattr(supple.Agent, "evaluate", lambda self, episodes=1, *args: evaluate(self, 1, *args))
 
 
@@ -45,6 +47,12 @@ def test_the_examples_of_a_page_run(page, monkeypatch):
 def test_an_example_runs(name, capsys):
     importlib.import_module(f"examples.{name}").main()
     assert re.search(r"Mean return.*: -\d", capsys.readouterr().out)
+
+
+@pytest.mark.usefixtures("_short_runs")
+def test_the_plant_example_goes_from_a_log_to_c(tmp_path):
+    importlib.import_module("examples.plant_to_chip").main(logged_episodes=2)
+    assert {"tank.csv", "tank.c", "tank.h", "step_response.png"} <= {path.name for path in tmp_path.glob("runs/*/*")}
 
 
 @pytest.mark.slow

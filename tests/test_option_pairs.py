@@ -108,6 +108,13 @@ OPTIONS = {
         "critic": {"actor.learn": False},
         "overlap": {"overlap": True},
         "demonstrations": {"replay.demo_fraction": 0.5},
+        "pretrained": {"pretraining.half_life": 5},
+    },
+    "control": {
+        "none": {},
+        "repeat": {"action_repeat": 2},
+        "limited": {"max_action_change": 0.3, "actor.smoothness": 0.1},
+        "tracking": {"tracking": [(0, 1)]},
     },
     "sampling": {"own": {}, "prioritised": {"replay.priority": 0.6}},
     "precision": {"float32": {}, "bf16": {"precision": "bf16"}, "normalised": {"normalize_observations": True}},
@@ -128,6 +135,9 @@ CONFLICTS = [  # each of the first with each of the second, and words of the rea
     (CHOICES, DETERMINISTIC, "needs continuous actions"),
     (CHOICES, [("noise", "mix")], "noise need continuous actions"),
     ([("action", "mixed")], [("code", "mirror")], "and no other action"),
+    ([("action", "discrete")], [("control", "limited")], "calms continuous actions"),
+    ([("code", "mirror")], [("control", "limited"), ("control", "tracking")], "cannot map what"),
+    ([("control", "tracking")], [("observation", "goal"), ("observation", "redrawn goal")], "under the real one"),
     (MEMORY, HISTORY, "already holds the past"),
     (MEMORY, [("observation", "goal"), ("observation", "redrawn goal")], "relabels single steps"),
     ([("sampling", "prioritised")], [("observation", "goal"), ("observation", "redrawn goal")], "no one priority"),
@@ -176,10 +186,12 @@ def test_options_train_save_load_and_resume_together(row, tmp_path):
     settings = settings_of(row)
     agent, env = supple.Agent(Judged, **settings), Judged(**settings.get("env_kwargs", {}))
     obs = env.reset(seed=0)[0]
-    if ("updates", "demonstrations") in row:
+    if {("updates", "demonstrations"), ("updates", "pretrained")} & set(row):
         agent.add_demonstrations([env.demonstration()])
+    if ("updates", "pretrained") in row:
+        agent.pretrain(3)
     agent.learn(16)
-    assert agent.metrics["train/skipped_updates"] == [0]
+    assert set(agent.metrics["train/skipped_updates"]) == {0}
     agent.save(tmp_path / "checkpoint")
     agent.policy.save(tmp_path / "policy")
     action = supple.load_policy(tmp_path / "policy", trust_code=True).predict(obs)[0]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from supple.envs.batched import BatchedEnv
     from supple.importers import import_checkpoint
     from supple.policy import Policy, load_policy
+    from supple.replay.logs import read_log
     from supple.search import tune
     from supple.spaces import Spaces
     from supple.train.callbacks import Callback
@@ -32,6 +33,7 @@ __all__ = [
     "evaluate",
     "import_checkpoint",
     "load_policy",
+    "read_log",
     "tune",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "evaluate": "supple.collect.controllers",
     "import_checkpoint": "supple.importers",
     "load_policy": "supple.policy",
+    "read_log": "supple.replay.logs",
     "tune": "supple.search",
 }
 

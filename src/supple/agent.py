@@ -196,6 +196,23 @@ class Agent:
             self._loop.learn(goal)
         return self
 
+    def pretrain(self, updates: int | None = None) -> Self:
+        """Makes that many more updates on what `add_demonstrations` was given, with no step in an environment.
+
+        Without `updates`, it finishes a `pretrain` that was stopped, or runs to the setting `pretraining.updates`.
+        From here on no action is random, exploration is as gentle as the data's, and the actor is tied to the data.
+        """
+        self._refuse_if_closed()
+        own = self._state.pretraining
+        if updates is None:
+            goal = own.goal if own.is_unfinished else max(self.config.pretraining.updates, own.done)
+        else:
+            goal = own.done + Config(pretraining={"updates": updates}).pretraining.updates
+        if goal > own.done:
+            with self._threads(), self._state.offline(goal) as state:
+                Loop(state, self._saver).learn(goal)
+        return self
+
     def predict(
         self,
         obs: Any,
@@ -210,7 +227,9 @@ class Agent:
     def value(self, obs: Any, action: Any) -> Any:
         """Each critic's soft value, as [critics, batch], in the environment's reward units."""
         trainer = self._trainer
-        tensors, is_batch, device = trainer.learner.critic.encoder.groups.read(obs)
+        tensors, is_batch, device = (
+            trainer.groups if self.config.tracking else trainer.learner.critic.encoder.groups
+        ).read(obs)
         taken = trainer.actions.read(action, len(next(iter(tensors.values()))), is_batch).to(trainer.device)
         values = trainer.learner.value(to_device(tensors, trainer.device), trainer.actions.from_env(taken))
         return values.cpu().numpy() if device is None else values.to(device)
@@ -285,8 +304,8 @@ class Agent:
     def add_demonstrations(self, source: str | Iterable[Any]) -> None:
         """Keeps episodes for good, and takes `replay.demo_fraction` of each batch from them.
 
-        `source` is a local Minari dataset or its id, or episodes that each have T + 1 `observations` and T `actions`,
-        `rewards` and `terminations`, as keys or attributes.
+        `source` is what `read_log` gave, a local Minari dataset or its id, or episodes that each have T + 1
+        `observations` and T `actions`, `rewards` and `terminations`, as keys or attributes.
         """
         self._refuse_if_closed()
         with self._state.ranks.all_or_none():

@@ -19,6 +19,9 @@ ROWS = ":rows"  # [sequence, length]: the times whose features the losses see
 # Beside an observation's groups, where the environment has action masks.
 FORBIDDEN = ":forbidden"  # [..., value]: true for the values of discrete actions that may not be chosen
 
+# Beside them in replay, under `action_repeat`, `max_action_change` or `tracking`.
+CONTROL = ":control"  # [..., entry]: the record of `nets/control.py`
+
 LARGEST_VALUE = 1e15  # anything larger comes from a simulator that blew up, and its square would overflow
 FIRST_DEMONSTRATION = 2**48  # in a checkpoint, the slot from which their chunks follow replay's
 

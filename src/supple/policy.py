@@ -5,7 +5,9 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Mapping
+from functools import reduce
 from importlib.metadata import version
+from operator import getitem
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -18,9 +20,9 @@ from supple import storage
 from supple.accel import Accelerator
 from supple.config import Config, Fact, settings_that
 from supple.config.tree import from_stored, to_stored
-from supple.data import FORBIDDEN, Obs, Random, copy_as_tensor, sanitised, to_device, where_rows
+from supple.data import FORBIDDEN, Obs, Random, copy_as_tensor, in_float32, sanitised, to_device, where_rows
 from supple.errors import FileError, SettingError, SpaceError, warn
-from supple.export import onnx
+from supple.export import SUFFIXES
 from supple.machine import find_device
 from supple.nets.actors import Actor
 from supple.nets.budget import no_larger_than
@@ -139,6 +141,22 @@ class Policy(nn.Module):
                     "acts within its bounds. Check the sensor. This is said once."
                 )
 
+    def state_after(self, action: Any) -> Any:
+        """A `state` that starts an episode with the actuator at `action`, so that `max_action_change` holds at once.
+
+        `action` is one action or a batch, in the environment's units.
+        """
+        if self.config.max_action_change is None:
+            raise SettingError(
+                "`state_after` is for a policy with `max_action_change`. Start this one with state=None."
+            )
+        first = self.actions.parts[0]
+        rows = np.size(reduce(getitem, first.path, action)) // (first.place.stop - first.place.start)
+        taken = self.actions.from_env(self.actions.read(action, max(rows, 1), rows > 1).to(self.device))
+        if not taken.isfinite().all():
+            raise SpaceError(f"The action {action} is not finite. Pass the actuator's present value.")
+        return State(self.actor.encoder.carry.remember(self._carried(None, None, len(taken)), taken), self._identity)
+
     def with_masks(self, tensors: Obs, obs: Any, action_masks: Any) -> Obs:
         """Provisional. `tensors`, which were read from `obs`, with the mask to act under."""
         tensors = self.actions.masks.beside(tensors, obs, action_masks)
@@ -184,26 +202,36 @@ class Policy(nn.Module):
         }
         storage.save_file(user_path(path), KIND, self.actor.state_dict(), content)
 
-    def export_onnx(self, path: str | PathLike[str], *, metadata: Mapping[str, Any] | None = None) -> float:
-        """Writes the deterministic policy as one ONNX file, once ONNX Runtime has been seen to act as `predict` does.
+    def export(self, path: str | PathLike[str], *, metadata: Mapping[str, Any] | None = None) -> float:
+        """Writes the deterministic policy as .onnx, as .pt2, or as .c with its .h, once that acts as `predict` does.
 
         Returns the largest difference seen, as a share of the action's range. `metadata` goes into the file, as JSON
         where a value is not text.
         """
-        about = {
-            "version": version("supple"),
-            "env": self.trained_in["env"],
-            "step": self.step_count,
-            "score": self.score,
-            "spaces": self.spaces.to_stored(),
-        }
+        if (suffix := user_path(path).suffix.lower()) not in SUFFIXES:
+            raise SettingError(f"The file to export should end in .onnx, .c or .pt2, but is {path}.")
+        return self._export(user_path(path), suffix, metadata)
+
+    def export_onnx(self, path: str | PathLike[str], *, metadata: Mapping[str, Any] | None = None) -> float:
+        """`export` as ONNX, whatever the file's name."""
+        return self._export(user_path(path), ".onnx", metadata)
+
+    @in_float32()
+    def _export(self, path: Path, suffix: str, metadata: Mapping[str, Any] | None) -> float:
+        from supple.export import c, checking, onnx, program
+
+        about = {"version": version("supple"), "env": self.trained_in["env"], "step": self.step_count}
+        about |= {"score": self.score} | ({} if suffix == ".c" else {"spaces": self.spaces.to_stored()})
         properties = _as_properties(metadata) | {"supple": json.dumps(about)}
         # Tracing swaps a module's weights, and an agent may be learning with these.
         twin = Policy(copy.deepcopy(self.actor).cpu(), self.spaces, self.config)
-        model, gap = onnx.checked_model(
-            twin, twin.advance, twin.actor.encoder, twin.actions, self.expects_masks, properties
-        )
-        storage.write_atomically(user_path(path), model)
+        original = checking.Original(twin, twin.advance, twin.actor.encoder, twin.actions, self.expects_masks)
+        if suffix == ".c":
+            content, header, gap = c.checked_sources(original, path.stem, properties)
+            storage.write_atomically(path.with_suffix(".h"), header)
+        else:
+            content, gap = (onnx.checked_model if suffix == ".onnx" else program.checked_program)(original, properties)
+        storage.write_atomically(path, content)
         return gap
 
 

@@ -63,6 +63,7 @@ KINDS = {
         spaces.Box(-1, 3, (2, 2), np.float64),
         {"recurrent": {**SMALL, "memory": True}, "actor": {"encoder": Joined, "network": Gated}},
     ),
+    "controller": (OFFSET, UNEVEN, {"tracking": (0, 2), "max_action_change": (1, 4), "action_repeat": 2, "history": 2}),
     "discrete observation": (spaces.Discrete(5), spaces.Discrete(3), {"actor": {"activation": "tanh"}}),
     "groups": (NESTED, UNEVEN, {"actor": {"norm": "layer", "activation": "silu"}}),
     "image": (IMAGE, UNEVEN, {"actor": {"activation": "gelu"}}),

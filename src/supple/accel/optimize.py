@@ -47,7 +47,11 @@ Step = Kernel | Matmul | TorchCall
 
 
 def optimize(statements: list[Statement]) -> list[Step]:
-    return _with_needed_stores(_fused(_needed(_inlined(_needed(statements)))))
+    return _with_needed_stores(_fused(simplified(statements)))
+
+
+def simplified(statements: list[Statement]) -> list[Statement]:
+    return _needed(_inlined(_needed(statements)))
 
 
 def _kept_axes(view: View) -> list[tuple[int, bool]]:

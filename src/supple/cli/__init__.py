@@ -14,11 +14,12 @@ from supple.terminal import forgiving_output
 COMMANDS = {
     "check": "Look for mistakes in an environment, with random actions.",
     "train": "Train a policy, into a run folder.",
+    "pretrain": "Learn from a plant's log, with no environment step.",
     "resume": "Go on with a run.",
     "tune": "Search for settings that learn better.",
     "eval": "Score a run's policy.",
     "play": "Watch a policy, in a window or as a video.",
-    "export": "Write a policy as an ONNX file.",
+    "export": "Write a policy as ONNX, as C or for torch.export.",
     "import": "Turn another library's checkpoint into a run.",
     "report": "Compare runs on one page.",
     "recipes": "List the algorithms.",

@@ -6,7 +6,7 @@ from pathlib import Path
 import tyro
 
 from supple.cli.flags import parse_with_settings
-from supple.cli.summary import learn_and_report
+from supple.cli.summary import learn_and_report, pretrain_and_report
 from supple.errors import FileError, SettingError
 
 
@@ -35,6 +35,8 @@ def run(arguments: list[str]) -> None:
         )
     settings.setdefault("progress", True)
     agent = Agent.load(options.run, run_dir=options.run, trust_code=options.trust_code, **settings)
+    if agent._state.pretraining.is_unfinished:
+        return pretrain_and_report(agent, options.run, options.json)
     if agent.config.steps is None:
         agent.close()
         raise SettingError("This run has no total of its own. Give one with --steps.")

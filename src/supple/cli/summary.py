@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -17,11 +18,12 @@ if TYPE_CHECKING:
 CLOSING_SECONDS = 30.0
 
 
-def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
+def _to_the_end(agent: "Agent", work: Callable[[], object], run_dir: Path) -> Path:
+    """Closes the agent, and returns where its run lies."""
     speaks, saver, signals = agent._state.ranks.is_first, agent._saver, agent._state.stop.signals
     with ExitStack() as after_closing, agent:
         try:
-            agent.learn()
+            work()
         except BaseException as error:
             if speaks:
                 print(f"The run has stopped. {saver.whereabouts()}", file=sys.stderr, flush=True)
@@ -31,10 +33,23 @@ def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
             if isinstance(error, SystemExit) and not error.code:  # a job's script would take it for finished
                 raise EnvError("The environment or a callback called sys.exit() before the run's end.") from None
             raise
-    if not speaks:
+    has_moved = saver.folder is not None and saver.folder.path != run_dir.absolute()
+    return saver.folder.path if saver.folder and has_moved else run_dir
+
+
+def pretrain_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
+    run_dir, updates = _to_the_end(agent, agent.pretrain, run_dir), agent._state.pretraining.done
+    seconds = agent.metrics.get("time/time_elapsed", [0])[-1]
+    if agent._state.ranks.is_first and as_json:
+        print(json.dumps({"run_dir": str(run_dir), "updates": updates, "seconds": seconds}))
+    elif agent._state.ranks.is_first:
+        print(f"Pretrained for {updates:,} updates in {seconds:,.0f} s. The run is in {run_dir}.")
+
+
+def learn_and_report(agent: "Agent", run_dir: Path, as_json: bool) -> None:
+    run_dir = _to_the_end(agent, agent.learn, run_dir)
+    if not agent._state.ranks.is_first:
         return
-    if saver.folder is not None and saver.folder.path != run_dir.absolute():  # it had to move
-        run_dir = saver.folder.path
     score, seconds = agent.policy.score, agent.metrics.get("time/time_elapsed", [0])[-1]
     if as_json:
         reached = None if agent.config.stop_at_return is None else agent._state.logger.has_reached

@@ -32,6 +32,8 @@ class Explorer:
         self.held_for = torch.zeros(envs, dtype=torch.int64, device=device)
         self.added = torch.zeros(self.shape, device=device)
         self.choice = torch.zeros(envs, dtype=torch.int64, device=device)  # each environment's place in the mix
+        self.is_limited = config.max_action_change is not None
+        self.outlasts_gap = torch.arange(self.carry.size, device=device) <= actions.size  # the last action
 
         mix = self.settings.noise
         self.hold_odds = _cumulative([1 / k**2 for k in range(1, self.settings.hold + 1)], device)
@@ -63,7 +65,7 @@ class Explorer:
     def explore(self, obs: Obs, at_random: bool) -> tuple[Tensor, Tensor]:
         """The action in the learner's units and in the environment's. Whatever `obs` holds, it is finite."""
         obs = {name: sanitised(x) for name, x in self._read(obs).items()}
-        state = where_rows(self.starts, 0, self.state) if self.carry.size else self.state
+        state = self._present_state() if self.carry.size else self.state
         noise = self._held_noise()
         if len(self.settings.noise) > 1:
             drawn = torch.bucketize(self.random.uniform(len(noise)), self.shares().cumsum(0)[:-1])
@@ -80,9 +82,19 @@ class Explorer:
             if self.adds_noise:
                 action = self._with_added_noise(action)
         if self.carry.size:
+            action = self.carry.allowed(state, action)
             self.state.copy_(self.carry.remember(next_state, action))
         self.starts.zero_()
         return action, self.actions.to_env(action)
+
+    def _present_state(self) -> Tensor:
+        """After a gap in the observations, the actuator is still where it was."""
+        return where_rows(self.starts, self.state * self.outlasts_gap if self.is_limited else 0, self.state)
+
+    def calm_down(self, sigma: float) -> None:
+        """A pretrained actor explores by its own σ, with no added noise. A deterministic one gets white noise."""
+        self.keep.zero_()
+        self.scale.copy_((self.scale > 0) * (sigma if self.actor.settings.deterministic else 0.0))
 
     def took(self, action: Tensor) -> None:
         """This was executed in place of the last action."""
@@ -103,8 +115,11 @@ class Explorer:
             self.news.add_(to_device(reward, self.device) != self.reward)
             self.reward.copy_(reward)
 
-    def restart(self, where: Tensor) -> None:
+    def restart(self, where: Tensor, is_reset: Tensor | None = None) -> None:
+        """Where an environment was not also reset, `max_action_change` still holds."""
         self.starts.logical_or_(to_device(where, self.device))
+        if self.is_limited:
+            self.state.mul_(~to_device(where if is_reset is None else is_reset, self.device)[:, None])
 
     def _held_noise(self) -> Tensor:
         fresh = self.random.normal(*self.shape)

@@ -24,6 +24,10 @@ class Local(Source):
     def start(self, demand: Demand) -> None:
         self._take_up_episodes()
 
+    def calm_down(self, sigma: float) -> None:
+        self.random_steps = 0
+        self.explorer.calm_down(sigma)
+
     def collect(self) -> Arrival:
         return self.step(*self.act())
 

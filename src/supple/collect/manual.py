@@ -27,9 +27,14 @@ class Manual(Source):
         if starts is not None:
             self.explorer.restart(starts)
         if self.awaits_action and self.expected is not None:
-            self.explorer.restart(~_same_rows(obs, self.expected))
+            gaps = ~_same_rows(obs, self.expected)
+            self.explorer.restart(gaps, torch.zeros_like(gaps))
         self.awaits_action, self.acted_on = False, obs if FORBIDDEN in obs else None
         return self.explorer.act(obs, self.clock.now < self.random_steps)[1].clone()
+
+    def calm_down(self, sigma: float) -> None:
+        self.random_steps = 0
+        self.explorer.calm_down(sigma)
 
     def with_masks(self, obs: Obs, action: Tensor, step: Step) -> tuple[Obs, Step]:
         """A successor's mask may be left out, for replay gets it with the next step. After a time-out none comes."""

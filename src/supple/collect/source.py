@@ -17,8 +17,8 @@ WORKERS_ARE_CUT = "Episodes in workers cannot be taken up, so the unfinished one
 class Clock:
     """How far a source has come, and how many updates that has earned. The clock of environments counts steps."""
 
-    def __init__(self, learning_starts: int, updates_per_step: float) -> None:
-        self.learning_starts, self.updates_per_step = learning_starts, updates_per_step
+    def __init__(self, learning_starts: int, updates_per_step: float, unit: str = "steps") -> None:
+        self.learning_starts, self.updates_per_step, self.unit = learning_starts, updates_per_step, unit
         self.now = 0
         self.checked = 0  # what was due up to this time has been done
         self.surplus = 0  # how far the last `learn` went beyond its goal
@@ -69,9 +69,14 @@ class Source(Protocol):
 
     def start(self, demand: Demand) -> None:
         """Comes first in each call of `learn`."""
+        return
 
     def collect(self) -> Arrival | None:
         """The next vector step, or None where there is nothing to store."""
+
+    def calm_down(self, sigma: float) -> None:
+        """The actor is pretrained, on actions with this much noise. So no step is random, and none is wild."""
+        return
 
     def evaluate(self, policy: Policy, episodes: int, seed: int, deterministic: bool) -> Evaluation:
         """In the training environments, whose episodes are cut."""

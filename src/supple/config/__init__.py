@@ -16,6 +16,7 @@ from supple.config.sections import (
     Network,
     Noise,
     Permutation,
+    Pretraining,
     Recurrent,
     Replay,
     Temperature,
@@ -74,6 +75,16 @@ def _host_and_port(address: str) -> str:
     return address
 
 
+def _as_pairs(value: Any) -> Any:
+    """`0 2 1 3` means the same as `[[0, 2], [1, 3]]`."""
+    items = [as_plain(item) for item in as_listed(value)]
+    if any(isinstance(item, list | tuple) for item in items):
+        return items
+    if len(items) % 2:
+        raise ValueError("should be pairs of a measurement and its set point, such as [(0, 2)]")
+    return list(zip(items[::2], items[1::2], strict=True))
+
+
 class Config(Section):
     """Every setting of a run, as one frozen tree. A step is one transition of one environment."""
 
@@ -102,6 +113,20 @@ class Config(Section):
     """A time limit for an environment that has none. For an id, it takes the place of the registered one."""
     action_bounds: Annotated[Annotated[tuple[Bound, Bound], BeforeValidator(as_plain)] | None, Fact.IN_POLICY] = None
     """Lowest and highest action, as numbers or per joint. Unset: the space's bounds."""
+    action_repeat: Annotated[Few, Fact.IN_POLICY, Fact.GIVES_WEIGHTS_MEANING] = 1
+    """Hold each action for this many steps. `predict` is still called at every step."""
+    max_action_change: Annotated[
+        Annotated[Positive | tuple[Positive, ...], BeforeValidator(as_plain)] | None,
+        Fact.IN_POLICY,
+        Fact.GIVES_WEIGHTS_MEANING,
+    ] = None
+    """A hard limit on how far the action moves in a step, in its own units: a number, or one per joint."""
+    tracking: Annotated[
+        tuple[tuple[int | str, int | str], ...], BeforeValidator(_as_pairs), Fact.IN_POLICY, Fact.GIVES_WEIGHTS_MEANING
+    ] = ()
+    """Pairs of a measurement and its set point, as indices or groups. Networks read their error and its integral."""
+    tracking_bonus: NonNegative = 2.0
+    """With `tracking`: a further reward near the set points, as a multiple of the rewards' spread. No score has it."""
     steps: Annotated[Steps | None, Fact.IS_DECIDED_ONCE] = None
     """Steps of the whole run. The command line's default is 1,000,000."""
     schedule_steps: Annotated[Count | None, Fact.IS_DECIDED_ONCE] = None
@@ -183,6 +208,7 @@ class Config(Section):
     temperature: Temperature = Field(default_factory=Temperature)
     replay: Replay = Field(default_factory=Replay)
     exploration: Exploration = Field(default_factory=Exploration)
+    pretraining: Pretraining = Field(default_factory=Pretraining)
     recurrent: Annotated[Recurrent, Fact.IN_POLICY] = Field(default_factory=Recurrent)
     images: Annotated[Images, Fact.IN_POLICY] = Field(default_factory=Images)
 

@@ -130,6 +130,18 @@ REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
         "`replay.hindsight` to 0.",
     ),
     (
+        lambda c, env: c.tracking and c.replay.hindsight,
+        "`replay.hindsight` changes a step's goal, and `tracking` has summed its errors under the real one. Drop one.",
+    ),
+    (
+        lambda c, env: c.symmetry and (c.tracking or c.max_action_change is not None),
+        "A mirror cannot map what `tracking` and `max_action_change` remember. Leave out `symmetry`.",
+    ),
+    (
+        lambda c, env: c.actor.smoothness and not env.continuous,
+        "`actor.smoothness` calms continuous actions, and there are none. To switch less often, set `action_repeat`.",
+    ),
+    (
         lambda c, env: c.recurrent.read_history and c.history == 1,
         "`recurrent.read_history` needs a `history` of 2 or more.",
     ),

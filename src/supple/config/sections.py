@@ -104,6 +104,8 @@ class Actor(Network):
     """Clip that noise to ± this."""
     average: Annotated[float, Field(gt=0, le=1)] | None = None
     """Evaluate and deploy a moving average of the actor, which moves this far at each of the actor's updates."""
+    smoothness: Annotated[NonNegative, Fact.ONLY_TRAINS] = 0.0
+    """Weight of a penalty on the action's change, in [−1, 1], between observations `n_step` apart. Try 0.1."""
 
 
 class Critic(Network):
@@ -161,6 +163,15 @@ class Replay(Section):
     """In a goal environment, the share of samples that take a goal achieved later in their episode. Try 0.8."""
     hindsight_draws: Annotated[Count, Field(le=64)] = 1
     """The most draws for a new goal that is not met already. Try 8 where an object lies still until it is touched."""
+
+
+class Pretraining(Section):
+    updates: Count = 10_000
+    """Updates of `pretrain`, where it is given no number."""
+    tie: NonNegative = 1.0
+    """How firmly `pretrain` holds the actor to the data's actions. At 1 it moves by about their noise."""
+    half_life: Positive = 700.0
+    """Steps after `pretrain` in which the tie halves, while the critic predicts new steps as well as the data's."""
 
 
 class Noise(Section):

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from supple.config import Config, Network
 from supple.data import Batch, Obs, derive_seed
 from supple.learn import target_rules
+from supple.learn.anchor import Anchor
+from supple.learn.control import roughness, with_tracking_bonus
 from supple.learn.metrics import MetricSums
 from supple.learn.optim import Optimizer, Weights, make_optimizer
 from supple.learn.temperature import Temperature
@@ -47,6 +49,7 @@ class Learner(nn.Module):
         self.average_actor = _target_copy(self.actor) if config.actor.average else None
         self.temperature = Temperature(config.temperature, self.actions)
         self.reward_scale = RewardScale(config)
+        self.anchor: Anchor | None = None  # from the first `pretrain` on
         self.target_rule = target_rules.target_rule(config.critic)
         self.actor_reduction = target_rules.ACTOR_REDUCTIONS[config.actor.reduction]
         self.to(device)
@@ -100,6 +103,11 @@ class Learner(nn.Module):
     def deployed_actor(self) -> Actor:
         return self.actor if self.average_actor is None else self.average_actor
 
+    def shaped(self, batch: Batch) -> Batch:
+        """With the rewards that are learned from."""
+        is_shaped = self.config.tracking and self.config.tracking_bonus
+        return with_tracking_bonus(self.actor, batch, self.config) if is_shaped else batch
+
     def step_critic(self, loss: Tensor, batch: Batch, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
         loss = self._with_extra("critic", loss, batch, terms)
         ok, norm = self.steppers["critic"](loss, trained_weights(self.critic), lr)
@@ -124,6 +132,10 @@ class Learner(nn.Module):
         return {"temperature_loss": loss, "alpha": self.temperature.alpha()}
 
     def step_actor(self, loss: Tensor, batch: Batch, terms: Terms, lr: Tensor) -> dict[str, Tensor]:
+        if self.anchor is not None:
+            loss = loss + self.anchor(self.actor, loss, batch, terms)
+        if self.config.actor.smoothness:
+            loss = loss + self.config.actor.smoothness * roughness(self.actor, batch)
         loss = self._with_extra("actor", loss, batch, terms)
         ok, norm = self.steppers["actor"](loss, trained_weights(self.actor), lr)
         amounts = self.actions.continuous

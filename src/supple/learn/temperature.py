@@ -32,6 +32,10 @@ class Temperature(nn.Module):
     def alpha(self) -> Tensor:
         return self.log_alpha.detach().exp()
 
+    def switch_off(self) -> None:
+        self.is_learned = False
+        self.log_alpha.detach().fill_(-math.inf)
+
     def target(self, forbidden: Tensor | None) -> Tensor | float:
         """Under a mask [batch, value], only the allowed values count towards the largest entropy."""
         if forbidden is None:

@@ -81,7 +81,7 @@ def actor_loss(learner: Learner, batch: Batch, noise: Noise) -> tuple[Tensor, Te
     values = head.mean(head.decode(learner.critic(batch.obs, proposal.action, noise.actor_dropout)))  # [K, C, B, H]
     q = learner.actor_reduction(values).mean(-1)  # [K, B]
     loss = batch_mean((proposal.weight * (alpha * proposal.log_prob - q)).sum(0), batch)
-    return loss, {"policy_action": proposal.action, "log_prob": -proposal.entropy(), "std": proposal.std}
+    return loss, {"policy_action": proposal.action, "policy_q": q, "log_prob": -proposal.entropy(), "std": proposal.std}
 
 
 def batch_mean(x: Tensor, batch: Batch) -> Tensor:

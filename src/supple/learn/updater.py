@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from supple.accel import Accelerator
 from supple.config import Config, Network
-from supple.data import Batch, Random, derive_seed, to_device
+from supple.data import Batch, Random, derive_seed, in_float32, to_device
 from supple.distributed import ALONE, Ranks
 from supple.errors import DivergenceError
+from supple.learn.anchor import Anchor
 from supple.learn.networks import Learner
 from supple.learn.optim import is_traceable
 from supple.learn.update import Noise, Rates, Terms, update
@@ -37,7 +38,8 @@ class Updater:
         self.random = Random(self.config.seed, "update", learner.device)
         self.has_user_code = uses_user_code(self.config)
         self.eager = partial(_update, learner, ranks)
-        self.compiled = accelerator.compile_anywhere(self.eager, "The update", learner, learner.user_functions())
+        self._compile = partial(accelerator.compile_anywhere, self.eager, "The update", learner)
+        self.compiled = self._compile(learner.user_functions())
         self.wait = accelerator.wait  # for the updates that were started
         adapts = self.config.threads == "auto" and learner.device.type == "cpu" and ranks.size == 1
         self.crowd = CrowdWatch() if adapts else None
@@ -47,6 +49,16 @@ class Updater:
     @property
     def is_compiled(self) -> bool:
         return self.compile_from is not None and self.count >= self.compile_from and self.compiled.is_on
+
+    def tie_to_data(self) -> Anchor:
+        """For good. The data's own noise takes the place of the entropy bonus, which would widen it."""
+        learner, rows = self.learner, self.config.batch_size // self.ranks.size
+        if learner.anchor is None:
+            with in_float32():
+                learner.anchor = Anchor(learner.actions.continuous, rows, self.config).to(learner.device)
+            learner.temperature.switch_off()
+            self.compiled = self._compile(learner.user_functions())
+        return learner.anchor
 
     def __call__(self, batch: Batch, step: int, *, with_terms: bool = False) -> Terms:
         """One update. `step` sets the schedules; `with_terms` asks for its intermediate tensors."""
@@ -141,6 +153,8 @@ class Updater:
             metrics |= learner.sums(name).means(since[name] if since else 0)
         if learner.reward_scale.adaptive:
             metrics["train/reward_scale"] = float(learner.reward_scale.factor)
+        if learner.anchor is not None:
+            metrics |= learner.anchor.metrics()
         return metrics | {
             "train/ent_coef": float(learner.temperature.alpha()),
             "train/learning_rate": self.lr(config.actor, step),
@@ -175,7 +189,7 @@ def _update(
     nets = (learner.actor, learner.critic) if uses_user_code(learner.config) else ()
     statistics = [(buffer, buffer.clone()) for buffer in _batch_statistics(*nets)]
     with torch.enable_grad(), _in_training_mode(learner):
-        terms = update(learner, batch, noise, Rates(*rates), critic_due, actor_due)
+        terms = update(learner, learner.shaped(batch), noise, Rates(*rates), critic_due, actor_due)
     for ok in (terms[name] for name in ("critic_ok", "actor_ok") if name in terms):
         for buffer, before in statistics:
             buffer.copy_(torch.where(ok, buffer, before))

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from supple.config import Actor as ActorSettings
 from supple.config import Config
-from supple.data import FORBIDDEN, HISTORY_MASK, ROWS, Obs, in_float32
+from supple.data import CONTROL, FORBIDDEN, Obs, in_float32
 from supple.maths.categorical import one_hot_max, without
 from supple.maths.gaussian import log_density, log_tanh_jacobian, squash_into
 from supple.nets.choices import SAMPLES, Choices, Chosen
 from supple.nets.encoders import Encoder
 from supple.nets.layers import Linear, build_body
-from supple.nets.recurrent import pick_times
+from supple.nets.recurrent import latest
 from supple.spaces import ActionMap
 
 
@@ -84,11 +84,17 @@ class Gaussian(Deterministic):
             log_prob = log_prob - log_tanh_jacobian(u)
         return Proposal(self._squash(u)[None], log_prob[None], torch.ones_like(log_prob)[None], log_std.exp().mean())
 
+    def log_std(self, output: Tensor) -> Tensor:
+        return self._bounded(output.chunk(2, -1)[1])
+
     def _draw(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         mean, raw = output.chunk(2, -1)
-        bounds = self.settings.log_std_bounds
-        log_std = squash_into(raw, *bounds) if self.settings.log_std_squash else raw.clamp(*bounds)
+        log_std = self._bounded(raw)
         return self._limit(mean) + log_std.exp() * noise, log_std
+
+    def _bounded(self, raw: Tensor) -> Tensor:
+        bounds = self.settings.log_std_bounds
+        return squash_into(raw, *bounds) if self.settings.log_std_squash else raw.clamp(*bounds)
 
 
 class Categorical(Deterministic):
@@ -117,7 +123,7 @@ class Actor(nn.Module):
         settings = self.settings = config.actor
         kind = Categorical if actions.discrete else Deterministic if settings.deterministic else Gaussian
         self.distribution = kind(settings)
-        self.encoder = Encoder("actor", observation_space, actions.size, config)
+        self.encoder = Encoder("actor", observation_space, actions, config)
         self.body = build_body(self.encoder.size, settings, None, "actor")
         self.choices = Choices(self.body.size, actions) if actions.is_flat and actions.masks.size else None
         self.continuous = actions.continuous
@@ -129,6 +135,29 @@ class Actor(nn.Module):
 
     def propose(self, obs: Obs, noise: Tensor, *, smooth: bool = False) -> Proposal:
         """For a batch from replay. `noise` is standard normal; `smooth` marks the backup's next action."""
+        proposal = self._propose(obs, noise, smooth)
+        return proposal._replace(action=self._into_range(obs, proposal.action))
+
+    def given(self, obs: Obs, action: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Given the choices of `action`: the likeliest continuous entries, their log σ, and those choices' log π."""
+        hidden, forbidden, log_prob = self.body(self.encoder(obs)[0]), forbidden_in(obs), None
+        output, one_hot = self._output(hidden, forbidden), action[:, self.continuous :]
+        if self.choices is not None:
+            chosen = self.choices.given(hidden, output, forbidden, one_hot)
+            output, log_prob = chosen.gaussian[0], chosen.log_prob[0]
+        elif not self.continuous:
+            log_prob = (output.log_softmax(-1) * one_hot).sum(-1)
+        if not self.continuous:
+            return action[:, :0], None, log_prob
+        likeliest = self._into_range(obs, torch.cat([self.distribution.mode(output), one_hot], -1))
+        log_std = self.distribution.log_std(output) if isinstance(self.distribution, Gaussian) else None
+        return likeliest[:, : self.continuous], log_std, log_prob
+
+    def _into_range(self, obs: Obs, action: Tensor) -> Tensor:
+        control = self.encoder.control
+        return action if control is None else control.into_range(latest(obs[CONTROL], obs), action)
+
+    def _propose(self, obs: Obs, noise: Tensor, smooth: bool) -> Proposal:
         hidden, forbidden = self.body(self.encoder(obs)[0]), forbidden_in(obs)
         output = self._output(hidden, forbidden)
         if self.choices is None:
@@ -158,7 +187,7 @@ class Actor(nn.Module):
         carry, forbidden = self.encoder.carry, obs.get(FORBIDDEN)
         obs, hidden = carry.open(obs, state)
         features, hidden = self.encoder(obs, hidden)
-        action = self._act(self.body(features), forbidden, noise)
+        action = carry.allowed(state, self._into_range(obs, self._act(self.body(features), forbidden, noise)))
         return action, carry.remember(carry.close(obs, hidden, state), action)
 
     def _act(self, hidden: Tensor, forbidden: Tensor | None, noise: Tensor | None) -> Tensor:
@@ -184,6 +213,4 @@ class Actor(nn.Module):
 def forbidden_in(obs: Obs) -> Tensor | None:
     """[batch, value], for the rows that the losses see."""
     forbidden = obs.get(FORBIDDEN)
-    if forbidden is not None and ROWS in obs:
-        return pick_times(forbidden, obs[ROWS]).flatten(0, 1)
-    return forbidden[:, -1] if forbidden is not None and HISTORY_MASK in obs else forbidden
+    return None if forbidden is None else latest(forbidden, obs)

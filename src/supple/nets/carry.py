@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from supple.data import HISTORY_MASK, PREVIOUS_ACTION, Obs
+from supple.data import CONTROL, HISTORY_MASK, PREVIOUS_ACTION, Obs
+from supple.nets.control import Control
 from supple.spaces import Groups
 
 
@@ -15,6 +16,10 @@ class NoCarry:
     def open(self, obs: Obs, state: Tensor) -> tuple[Obs, Tensor | None]:
         """One step's observation in the form that replay gives it, and the recurrent state to read it with."""
         return obs, None
+
+    def allowed(self, state: Tensor, action: Tensor) -> Tensor:
+        """What is executed in this state, where `action` is asked for."""
+        return action
 
     def close(self, obs: Obs, hidden: Tensor | None, state: Tensor) -> Tensor:
         """The next state, from what `open` gave and the recurrent state after reading it."""
@@ -63,3 +68,28 @@ class MemoryCarry(NoCarry):
 
     def remember(self, state: Tensor, action: Tensor) -> Tensor:
         return torch.cat([state[:, : self.hidden_size], action], 1)
+
+
+class ControlCarry(NoCarry):
+    """The record of a `Control`, then the state of any other carry."""
+
+    def __init__(self, control: Control, inner: NoCarry) -> None:
+        self.control, self.inner = control, inner
+        self.sizes = [control.size, inner.size]
+        self.size = sum(self.sizes)
+
+    def open(self, obs: Obs, state: Tensor) -> tuple[Obs, Tensor | None]:
+        record, rest = state.split(self.sizes, 1)
+        opened, hidden = self.inner.open(obs, rest)
+        return opened | {CONTROL: self.control.see(record, obs)}, hidden
+
+    def allowed(self, state: Tensor, action: Tensor) -> Tensor:
+        return self.control.allowed(state[:, : self.control.size], action)
+
+    def close(self, obs: Obs, hidden: Tensor | None, state: Tensor) -> Tensor:
+        rest = self.inner.close(obs, hidden, state[:, self.control.size :])
+        return torch.cat([self.control.tick(obs[CONTROL]), rest], 1)
+
+    def remember(self, state: Tensor, action: Tensor) -> Tensor:
+        record, rest = state.split(self.sizes, 1)
+        return torch.cat([self.control.remember(record, action), self.inner.remember(rest, action)], 1)

@@ -102,6 +102,10 @@ class Choices(nn.Module):
         listed, count = self.listed.T[..., None], len(self.listed)
         return self._choose(features, output, forbidden, count, lambda stage, x: stage.table(listed).expand_as(x))
 
+    def given(self, features: Tensor, output: Tensor, forbidden: Tensor | None, one_hot: Tensor) -> Chosen:
+        """The choices that were really made, [batch, value]."""
+        return self._choose(features, output, forbidden, 1, lambda stage, logits: stage.table(one_hot.T[:, None]))
+
     def _choose(
         self,
         features: Tensor,

@@ -18,7 +18,7 @@ class Critics(nn.Module):
         super().__init__()
         self.count, self.discrete = config.critic.count, actions.discrete
         self.value_shape = (config.critic.discount_heads, atoms)
-        self.encoder = Encoder("critic", observation_space, actions.size, config)
+        self.encoder = Encoder("critic", observation_space, actions, config)
         inputs, choices = (0, actions.size) if self.discrete else (actions.size, 1)
         self.body = build_body(self.encoder.size + inputs, config.critic, self.count, "critic")
         self.batch_norms = [module for module in self.body.modules() if isinstance(module, BatchNorm)]

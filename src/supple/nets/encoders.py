@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from supple.config import Config
-from supple.data import PREVIOUS_ACTION, ROWS, Obs
-from supple.nets.carry import HistoryCarry, MemoryCarry, NoCarry
+from supple.data import CONTROL, PREVIOUS_ACTION, ROWS, Obs
+from supple.nets.carry import ControlCarry, HistoryCarry, MemoryCarry, NoCarry
+from supple.nets.control import Control
 from supple.nets.inputs import Inputs, flat_size
 from supple.nets.layers import build_user_module, output_size
 from supple.nets.pixels import Pixels
-from supple.nets.recurrent import ListReader, Memory, pick_times
-from supple.spaces import Groups
+from supple.nets.recurrent import ListReader, Memory, latest, pick_times
+from supple.spaces import ActionMap, Groups
 
 Role = Literal["actor", "critic"]
 
@@ -25,10 +26,12 @@ class Encoder(nn.Module):
     Vectors and images are encoded once for all members.
     """
 
-    def __init__(self, role: Role, space: gymnasium.Space, action_size: int, config: Config) -> None:
+    def __init__(self, role: Role, space: gymnasium.Space, actions: ActionMap, config: Config) -> None:
         super().__init__()
         self.groups = Groups.read_by(role, space, config)
-        self.inputs = Inputs(self.groups, config.normalize_observations, config.observation_clip)
+        self.control = control = Control.of(space, actions, config)
+        pairs, action_size = control.pairs if control else 0, actions.size
+        self.inputs = Inputs(self.groups, config.normalize_observations, config.observation_clip, pairs)
         self.stacked = role == "critic"
         # A recurrent part reads one frame at a time. Otherwise a history's frames lie side by side.
         self.keeps_time = config.recurrent.memory or config.recurrent.read_history
@@ -55,9 +58,18 @@ class Encoder(nn.Module):
             self.size = readers[0].size
             if readers[0].memory is not None:
                 self.carry = MemoryCarry(readers[0].memory.state_size, action_size)
+        if control is not None:
+            self.size, self.carry = self.size + control.feature_size, ControlCarry(control, self.carry)
 
     def forward(self, obs: Obs, hidden: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The features, and the recurrent state after them."""
+        features, hidden = self._of_groups(obs, hidden)
+        if self.control is None or not self.control.feature_size:
+            return features, hidden
+        more = self.control.features(latest(obs[CONTROL], obs), self.inputs.usual_error())
+        return join([features, more.expand(*features.shape[:-1], -1)]), hidden
+
+    def _of_groups(self, obs: Obs, hidden: Tensor | None) -> tuple[Tensor, Tensor | None]:
         floats = self.inputs(obs)
         leading = obs[self.groups[0].name].shape[: 2 if self.keeps_time else 1]
         parts = [self._shared_features(index, floats, leading) for index in range(len(self.shared))]

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from supple.data import HISTORY_MASK, Obs, where_rows
-from supple.nets.normalizers import Normalizer
+from supple.data import CONTROL, HISTORY_MASK, Obs, where_rows
+from supple.nets.normalizers import SMALLEST_SPREAD, Normalizer
 from supple.spaces import Group, Groups
 
 
 class Inputs(nn.Module):
     """Vectors and list items normalised, images in [0, 1], discrete values one-hot. Leading axes are kept."""
 
-    def __init__(self, groups: Groups, normalize: bool, clip: float | None) -> None:
+    def __init__(self, groups: Groups, normalize: bool, clip: float | None, pairs: int = 0) -> None:
         super().__init__()
         self.groups = groups
         # Keyed by place, because a module's name cannot hold the dots that a group's may.
@@ -25,6 +25,11 @@ class Inputs(nn.Module):
                 if normalize and group.kind in ("vector", "sequence")
             }
         )
+        self.errors = Normalizer(pairs) if pairs else None  # of `tracking`
+
+    def usual_error(self) -> Tensor | None:
+        """The root mean square so far."""
+        return None if self.errors is None else (self.errors.var + self.errors.mean.square()).sqrt() + SMALLEST_SPREAD
 
     def forward(self, obs: Obs) -> Obs:
         floats = {}
@@ -51,6 +56,8 @@ class Inputs(nn.Module):
             group = self.groups[int(key)]
             used = (obs[group.mask_name] & real[:, None]).flatten() if group.kind == "sequence" else real
             normalizer.observe(obs[group.name].reshape(len(used), -1), used)
+        if self.errors is not None:
+            self.errors.observe(obs[CONTROL][:, -len(self.errors.mean) :], real)
 
 
 def flat_size(group: Group) -> int:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from supple.config import Recurrent
+from supple.data import ROWS, Obs
 
 
 def _cell(inputs: int, settings: Recurrent) -> nn.RNNBase:
@@ -50,6 +51,13 @@ class Memory(nn.Module):
             hidden = parts if len(parts) == 2 else parts[0]
         outputs, final = self.cell(self.embed(x).relu(), hidden)
         return outputs, torch.stack(final if isinstance(final, tuple) else (final,)).permute(2, 0, 1, 3).flatten(1)
+
+
+def latest(x: Tensor, obs: Obs) -> Tensor:
+    """[row, entry] for the rows that the losses see, from an entry of `obs` that may have an axis of time."""
+    if ROWS in obs:
+        return pick_times(x, obs[ROWS]).flatten(0, 1)
+    return x[:, -1] if x.ndim == 3 else x
 
 
 def pick_times(x: Tensor, times: Tensor) -> Tensor:

@@ -10,8 +10,22 @@ from torch import Tensor
 
 from supple.accel import Accelerator
 from supple.config import Config
-from supple.data import FIRST_DEMONSTRATION, Batch, Chunk, Random, Transition, Tree, leaves, map_tensors, with_leaves
+from supple.data import (
+    CONTROL,
+    FIRST_DEMONSTRATION,
+    Batch,
+    Chunk,
+    Obs,
+    Random,
+    Transition,
+    Tree,
+    leaves,
+    map_tensors,
+    where_rows,
+    with_leaves,
+)
 from supple.errors import SettingError
+from supple.nets.control import Control
 from supple.replay.augment import Shifts, Symmetry
 from supple.replay.batches import Batches
 from supple.replay.buffer import Chunks, ReplayBuffer
@@ -52,9 +66,12 @@ class Replay:
         config: Config,
         device: torch.device,
         accelerator: Accelerator,
+        control: Control | None = None,
     ) -> None:
-        self.settings = config.replay
-        self.buffer = ReplayBuffer(groups.layout(), actions.size, self.settings.capacity, envs, device)
+        self.settings, self.control = config.replay, control and control.to(device)
+        self.demo_fraction = self.settings.demo_fraction
+        layout = groups.layout() | ({CONTROL: ((control.size,), torch.float32)} if control else {})
+        self.buffer = ReplayBuffer(layout, actions.size, self.settings.capacity, envs, device)
         self.demonstrations = Demonstrations(self.buffer, config)
         self.random = Random(config.seed, "replay", device)
         self._batches = Batches(self.buffer, config)
@@ -84,6 +101,21 @@ class Replay:
         """A step of all environments, or of those in `envs`."""
         self.buffer.add(transition, envs)
         self.indices.follow(self.buffer, transition.real, envs)
+
+    def with_records(self, obs: Obs, action: Tensor, successor: Obs, envs: slice | None = None) -> tuple[Obs, Obs]:
+        """The next step's two observations, each with the record that the policy's `control` has on seeing it."""
+        buffer, control, own = self.buffer, self.control, envs or slice(None)
+        assert control is not None
+        stored = buffer.obs[CONTROL][buffer.slot(buffer.newest, buffer.env_index)[own]]
+        record = where_rows(buffer.is_open[own], stored, control.see(torch.zeros_like(stored), obs))
+        following = control.see(control.remember(control.tick(record), action), successor)
+        return obs | {CONTROL: record}, successor | {CONTROL: following}
+
+    def set_demo_fraction(self, fraction: float) -> Tensor:
+        """Returns, for each row of a batch from now on, whether it is no demonstration."""
+        self.demo_fraction, self._compiled.programs = fraction, {}
+        is_own = torch.arange(self.samples) < self.samples - round(fraction * self.samples)
+        return is_own.repeat_interleave(self.length).repeat(1 + len(self.symmetry.mirrors) if self.symmetry else 1)
 
     def cut(self, where: Tensor) -> None:
         """The next observation of these environments does not follow from their last."""
@@ -121,7 +153,7 @@ class Replay:
         self.indices.take_errors(self.buffer, (error * counts).sum((0, 2)) / counts.sum((0, 2)))
 
     def _shares(self) -> list[_Share]:
-        shown = round(self.settings.demo_fraction * self.samples) if self.demonstrations.used else 0
+        shown = round(self.demo_fraction * self.samples) if self.demonstrations.used else 0
         own, demos = (self._batches, self.indices), (self.demonstrations.batches, self._demo_indices)
         return [share for share in (_Share(*own, self.samples - shown), _Share(*demos, shown)) if share.size]
 

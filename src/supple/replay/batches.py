@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import HISTORY_MASK, PREVIOUS_ACTION, ROWS, Batch, Obs, take, where_rows
+from supple.data import CONTROL, HISTORY_MASK, PREVIOUS_ACTION, ROWS, Batch, Obs, take, where_rows
 from supple.maths.returns import head_discounts, n_step_return
 from supple.replay.buffer import ReplayBuffer
 
@@ -14,18 +14,28 @@ Outcomes = tuple[Tensor, Tensor, Tensor]  # [..., n_step]: rewards, terminations
 class Batches:
     def __init__(self, buffer: ReplayBuffer, config: Config) -> None:
         self.buffer, self.config = buffer, config
+        self.span = config.n_step * config.action_repeat  # steps of a backup
         gammas = head_discounts(config.gamma, config.critic.discount_heads, config.critic.hyperbolic_k)
-        self.powers = torch.tensor(
-            [[gamma**j for gamma in gammas] for j in range(config.n_step + 1)], device=buffer.device
-        )
-        longest = config.history + config.recurrent.burn_in + config.recurrent.length + config.n_step
+        self.powers = torch.tensor([[gamma**j for gamma in gammas] for j in range(self.span + 1)], device=buffer.device)
+        longest = config.history + config.recurrent.burn_in + config.recurrent.length + self.span
         self.offsets = torch.arange(longest, device=buffer.device)
 
     def at(self, row: Tensor, env: Tensor) -> Batch:
         """The transitions at these rows, or with memory the sequences that start there."""
         if self.config.recurrent.memory:
             return self.sequences(row, env)
+        row, env = self.decisions(row, env)
         return self.transitions(row, env, self.outcomes(row, env))
+
+    def decisions(self, row: Tensor, env: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows at which the actions of these were chosen. Those that only hold an action are never learned from."""
+        if self.config.action_repeat == 1:
+            return row, env
+        held = self._phase(self.buffer.slot(row, env)).long()
+        return row - held.minimum(self._linked(row, env, self.config.action_repeat - 1).sum(-1)), env
+
+    def _phase(self, slots: Tensor) -> Tensor:
+        return self.buffer.obs[CONTROL][slots][..., 1 + self.buffer.action.shape[1]]
 
     def transitions(self, row: Tensor, env: Tensor, outcomes: Outcomes) -> Batch:
         reward, discount, steps = n_step_return(*outcomes, self.powers)
@@ -42,7 +52,7 @@ class Batches:
         earlier = self._linked(row, env, max(settings.length, settings.burn_in)).sum(-1)
         warm = earlier.clamp(max=settings.burn_in)
         start, env = (row - warm)[:, None], env[:, None]
-        times = start + self._range(settings.burn_in + settings.length + self.config.n_step)
+        times = start + self._range(settings.burn_in + settings.length + self.span)
         previous = buffer.slot(times - 1, env)
         obs = self._gather(buffer.slot(times, env))
         obs[PREVIOUS_ACTION] = where_rows(buffer.is_transition[previous], buffer.action[previous], 0)
@@ -52,13 +62,15 @@ class Batches:
         # Fewer sequences cover a segment's first rows. Their weight makes up for it, so that all rows count alike.
         covering = (earlier[:, None] + 1 + self._range(settings.length)).clamp(max=settings.length)
         weight = buffer.is_transition[slots].cummin(1).values.float() / covering
+        if self.config.action_repeat > 1:
+            weight = weight * (self._phase(slots) == 0)
         reward, discount, steps = n_step_return(*self.outcomes(start + rows, env), self.powers)
         action, reward, discount = (x.flatten(0, 1) for x in (buffer.action[slots], reward, discount))
         return Batch(obs | {ROWS: rows}, action, reward, discount, obs | {ROWS: rows + steps}, weight.flatten())
 
     def outcomes(self, row: Tensor, env: Tensor) -> Outcomes:
         buffer = self.buffer
-        slots = buffer.slot(row[..., None] + self._range(self.config.n_step), env[..., None])
+        slots = buffer.slot(row[..., None] + self._range(self.span), env[..., None])
         taken = take(buffer.is_transition, slots).cummin(-1).values
         return take(buffer.reward, slots), take(buffer.terminated, slots), taken
 

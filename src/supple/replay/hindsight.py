@@ -39,10 +39,10 @@ class Hindsight:
         self.compute_terminated: GoalFunction | None = None
 
     def sample(self, batches: Batches, draw: Draw, random: Random, size: int) -> Batch:
-        buffer, (row, env) = batches.buffer, draw(size)
+        buffer, (row, env) = batches.buffer, batches.decisions(*draw(size))
         new = self.draw_goals(buffer, row, env, random)
         if self.draws > 1:
-            self.redraw_idle(buffer, row, env, new, draw, random)
+            self.redraw_idle(buffer, row, env, new, lambda count: batches.decisions(*draw(count)), random)
         batch = batches.transitions(row, env, self.outcomes(buffer, row, env, new, *batches.outcomes(row, env)))
         return batch._replace(obs=new.shown_in(batch.obs), next_obs=new.shown_in(batch.next_obs))
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from supple.data import FORBIDDEN, LARGEST_VALUE, Obs, Step, copy_as_tensor, leaves, to_device
+from supple.data import CONTROL, FORBIDDEN, LARGEST_VALUE, Obs, Step, copy_as_tensor, leaves, to_device
 from supple.errors import FileError, SpaceError, import_extra, suggest, warn
 from supple.replay.demonstrations import Segment
 from supple.spaces import Spaces
@@ -15,12 +17,19 @@ from supple.spaces.masks import mask_in
 from supple.spaces.matching import check_same_spaces
 from supple.train.trainer import UNMASKED_DEMONSTRATIONS, Trainer
 
+TABLES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 FIELDS = ("observations", "actions", "rewards", "terminations")  # as Minari names them
 
 
 def add_episodes(trainer: Trainer, source: str | Iterable[Any]) -> None:
     """All of them, or none if one is faulty. Those added before are passed over, so a requeued script is unchanged."""
-    episodes = _minari_dataset(source) if isinstance(source, str) else source
+    is_path = isinstance(source, PathLike) or (isinstance(source, str) and Path(source).suffix.lower() in TABLES)
+    if is_path or hasattr(source, "columns"):
+        raise SpaceError(
+            "A table has to be read first, by the names of its columns: "
+            "add_demonstrations(supple.read_log(source, observations=[...], actions=[...], reward=...))."
+        )
+    episodes = minari_dataset(source) if isinstance(source, str) else source
     if isinstance(episodes, Mapping) or not hasattr(episodes, "__iter__"):
         raise SpaceError(f"Demonstrations are a Minari id or a list of episodes, not a {type(source).__name__}.")
     if hasattr(episodes, "observation_space") and hasattr(episodes, "action_space"):
@@ -45,7 +54,10 @@ def add_episodes(trainer: Trainer, source: str | Iterable[Any]) -> None:
     known = set(held.digests)
     for segment in segments:
         if (digest := segment.digest()) not in known:
-            held.add(segment._replace(action=segment.action.clamp(-1, 1)) if trainer.config.actor.squash else segment)
+            segment = segment._replace(action=segment.action.clamp(-1, 1)) if trainer.config.actor.squash else segment
+            if (control := trainer.replay.control) is not None:
+                segment.obs[CONTROL] = control.along(*to_device(segment[:2], trainer.replay_device))
+            held.add(segment)
             held.digests.add(digest)
             _observe(trainer, to_device(segment, trainer.device))
 
@@ -54,6 +66,9 @@ def add_steps(trainer: Trainer, obs: Obs, action: Tensor, step: Step, where: Ten
     """Interventions. They are in replay too, which has shown them to the normalisers."""
     if trainer.has_masks or FORBIDDEN in obs or FORBIDDEN in step.successor:
         obs, step = trainer.with_mask(obs), step._replace(successor=trainer.with_mask(step.successor))
+    if trainer.replay.control is not None:
+        obs, successor = trainer.replay.with_records(*to_device((obs, action, step.successor), trainer.replay_device))
+        step = step._replace(successor=successor)
     for env in where.nonzero()[:, 0].tolist():
         both = {name: torch.stack([x[env], step.successor[name][env]]) for name, x in obs.items()}
         ends = bool(step.terminated[env]), bool(step.terminated[env] | step.truncated[env])
@@ -62,7 +77,7 @@ def add_steps(trainer: Trainer, obs: Obs, action: Tensor, step: Step, where: Ten
             trainer.replay.demonstrations.add(segment)
 
 
-def _minari_dataset(name: str) -> Any:
+def minari_dataset(name: str) -> Any:
     minari = import_extra("minari", "minari")
     try:
         return minari.load_dataset(name)

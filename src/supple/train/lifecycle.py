@@ -17,11 +17,11 @@ from supple.train.state import TrainingState
 @contextmanager
 def learning(state: TrainingState, saver: Saver, goal: int) -> Iterator[ProgressBar]:
     """Around the loop. Whatever ends it, the run is saved before anything is said or raised."""
-    shown = state.config.progress if state.ranks.is_first else False
+    shown, clock = state.config.progress if state.ranks.is_first else False, state.source.clock
     state.stop.is_asked = state.stop.is_agreed = False
     with (
         state.stop.signals.listening(None if saver.folder is None else partial(_rescue, state, saver)),
-        ProgressBar(shown, state.source.clock.now, goal, state.config.stop_at_return is not None) as bar,
+        ProgressBar(shown, clock.now, goal, state.config.stop_at_return is not None, clock.unit) as bar,
     ):
         _begin(state, saver, goal)
         try:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from supple.collect.episodes import Episodes
+from supple.collect.offline import Offline
 from supple.collect.source import Source
 from supple.errors import FileError, warn
 from supple.policy import BEST
@@ -105,7 +106,7 @@ class Logger:
         self.callbacks.emit("on_log", row)
 
     def log_remainder(self) -> None:
-        if self.trainer.clock.now > self.logged_step:
+        if self.trainer.clock.now > self.logged_step or isinstance(self.source, Offline):
             self.log(is_last=True)
 
     def show(self, bar: ProgressBar) -> None:

@@ -16,10 +16,10 @@ REDRAW_SECONDS, LINE_SECONDS = 0.2, 15.0
 
 
 class ProgressBar:
-    def __init__(self, setting: bool | None, start: int, goal: int, may_stop_early: bool) -> None:
+    def __init__(self, setting: bool | None, start: int, goal: int, may_stop_early: bool, unit: str = "steps") -> None:
         self.console = Console(file=cast(IO[str], Forgiving(sys.stderr)), highlight=False, markup=False)
         self.enabled = sys.stderr.isatty() if setting is None else setting
-        self.goal, self.shown_at = goal, time.monotonic()
+        self.goal, self.unit, self.shown_at = goal, unit, time.monotonic()
         self.at_most = "at most " * may_stop_early
         self.marks = deque([(self.shown_at, start)], maxlen=50 if self.console.is_terminal else 2)
         self.bar = Progress(
@@ -53,7 +53,7 @@ class ProgressBar:
         rate = (step - earlier) / max(self.shown_at - then, 1e-9)
         returns = [f"{name} {score}" for name, score in (("return", train_return), ("eval", eval_return)) if score]
         left = [f"{self.at_most}{timedelta(seconds=round(max(self.goal - step, 0) / rate))} left"] if rate else []
-        text = "  ".join([f"{step:,}/{self.goal:,} steps", *returns, f"{rate:,.0f} steps/s", *left])
+        text = "  ".join([f"{step:,}/{self.goal:,} {self.unit}", *returns, f"{rate:,.0f} {self.unit}/s", *left])
         if self.bar.disable:
             self.console.print(text, soft_wrap=True)
         else:

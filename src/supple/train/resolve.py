@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box
 
 from supple import __version__, storage
 from supple.collect.workers.pool import Pool, open_pool
@@ -180,6 +181,8 @@ def stored_setup(
     else:
         envs, spaces, is_shipped = _open(env, config, 1, known, trusts_cluster=trust_code or "cluster" in asked)
     try:
+        if before.env is None and config.action_bounds is None and not checkpoint.header["counters"]["steps"]:
+            config = override(config, {"action_bounds": _logged_bounds(stored_spaces, spaces)})
         check_same_spaces(stored_spaces, spaces, config, "The environment", actor_only=False)
         if eval_env is not None and not config.eval_every and "eval_every" not in asked:
             config = override(config, {"eval_every": None})
@@ -202,6 +205,14 @@ def stored_setup(
             envs.close()
         raise
     return setup
+
+
+def _logged_bounds(logged: Spaces, plant: Spaces) -> tuple[Any, Any] | None:
+    """A run that knows only a log goes on within that log's actions, in a plant that allows more."""
+    inner, outer = logged.action_space, plant.action_space
+    if not isinstance(inner, Box) or not isinstance(outer, Box) or inner.shape != outer.shape or inner == outer:
+        return None
+    return (inner.low, inner.high) if (outer.low <= inner.low).all() and (inner.high <= outer.high).all() else None
 
 
 def _open(

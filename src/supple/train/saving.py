@@ -34,8 +34,11 @@ class Saver:
         """What a stopped run leaves."""
         if self.folder is None or self.saved_step is None:
             return "The run has no checkpoint."
+        go_on = f"Go on with: supple resume {shlex.quote(str(self.folder.path))}"
+        if self.state.pretraining.is_unfinished:
+            return f"Its pretraining is not finished. {go_on}"
         which = "It is saved at" if self.saved_step == self.state.trainer.clock.now else "Its last checkpoint is from"
-        return f"{which} step {self.saved_step:,}. Go on with: supple resume {shlex.quote(str(self.folder.path))}"
+        return f"{which} step {self.saved_step:,}. {go_on}"
 
     def note_move(self) -> None:
         """The run's new folder holds nothing yet."""

@@ -4,9 +4,10 @@ Every release opens what an earlier one wrote. So state may gain keys, which an 
 but a key never changes its name or meaning without a new `storage.FORMAT` and code that reads the old one.
 """
 
-from collections.abc import Mapping
-from contextlib import closing
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from copy import copy
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -19,8 +20,9 @@ from supple.runs.trackers import Trackers
 from supple.train.callbacks import Callbacks, Run, Tracking
 from supple.train.evaluation import Evaluator
 from supple.train.logger import Logger
+from supple.train.pretraining import Pretraining
 from supple.train.resolve import Setup
-from supple.train.schedule import make_schedule
+from supple.train.schedule import Serial, make_schedule
 from supple.train.stop import Stop
 from supple.train.trainer import Trainer
 
@@ -32,6 +34,7 @@ class TrainingState:
         self.manual = Manual(trainer.explorer, trainer.clock, self.config.random_steps or 0)
         self.source = _own_source(setup, trainer) or self.manual
         self.schedule = make_schedule(self.source, trainer, callbacks)
+        self.pretraining = Pretraining(trainer, [self.source, self.manual])
         self.stop = Stop(self.ranks)
         self.logger = Logger(trainer, self.source, callbacks, self.stop, folder if self.ranks.is_first else None)
         self.evaluator = Evaluator(setup, self.source, trainer.policy)
@@ -41,6 +44,18 @@ class TrainingState:
             callbacks.listen(Tracking(self.trackers))
         if trainer.replay.hindsight is not None:
             self.evaluator.lend_goals(trainer.replay.hindsight)
+
+    @contextmanager
+    def offline(self, goal: int) -> Iterator[Self]:
+        """This run as a loop sees it in `pretrain`: its intervals count updates, and no environment is touched."""
+        with self.pretraining.running(goal) as source:
+            view, self.logger.source = copy(self), source
+            view.source, view.schedule = source, Serial(source, self.trainer, self.callbacks)
+            view.config = self.config.model_copy(update={"eval_every": 0, "steps": None, "stop_at_return": None})
+            try:
+                yield view
+            finally:
+                self.logger.source = self.source
 
     def cut(self, where: Tensor) -> None:
         """The next observation of these environments does not follow from their last."""
@@ -54,6 +69,7 @@ class TrainingState:
 
     def _own_state(self) -> dict[str, Any]:
         return {
+            "pretraining": self.pretraining.state_dict(),  # first, for it brings the clock up to date
             "trainer": self.trainer.state_dict() | self.schedule.state_dict(),
             "episodes": self.logger.episodes.state_dict(),
             "journal": self.logger.state_dict(),
@@ -66,6 +82,7 @@ class TrainingState:
         """All but the callbacks' state, because an error of their code is not the file's."""
         state = _filled(stored, self._own_state())
         self.trainer.load_state_dict(state["trainer"])
+        self.pretraining.load_state_dict(state["pretraining"])
         self.logger.episodes.load_state_dict(state["episodes"])
         self.logger.load_state_dict(state["journal"])
         self.source.load_state_dict(state["envs"])

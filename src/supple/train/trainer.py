@@ -13,13 +13,14 @@ from supple.collect.exploration import Explorer
 from supple.collect.soundness import Soundness
 from supple.collect.source import Arrival, Clock
 from supple.config import Config
-from supple.data import FORBIDDEN, Batch, Obs, Transition, in_float32, map_tensors, to_device
+from supple.data import CONTROL, FORBIDDEN, Batch, Obs, Transition, in_float32, map_tensors, to_device
 from supple.distributed import ALONE, Ranks
 from supple.errors import warn
 from supple.learn.networks import Learner
 from supple.learn.update import Terms
 from supple.learn.updater import Updater
 from supple.machine import Machine, find_device
+from supple.nets.control import Control
 from supple.policy import Policy
 from supple.replay import Replay
 from supple.spaces import ActionMap, Groups, Spaces
@@ -64,12 +65,15 @@ class Trainer:
             self.explorer.forward = accelerator.compile_anywhere(self.learner.actor, "Acting", self.learner.actor, ())
         self.replay_device = find_device(config.replay.device) if config.replay.device else self.device
         replay_actions = ActionMap(spaces.action_space, config.action_bounds)
-        self.replay = Replay(self.groups, replay_actions, spaces.num_envs, own, self.replay_device, accelerator)
+        control = Control.of(spaces.observation_space, replay_actions, config)
+        self.replay = Replay(
+            self.groups, replay_actions, spaces.num_envs, own, self.replay_device, accelerator, control
+        )
 
         self.has_masks = False  # whether any step has come with one
         self.soundness = Soundness(self.groups)
         self.scales_rewards = config.reward_scale == "auto" and config.critic.learn
-        self.normalizes = config.normalize_observations or self.scales_rewards
+        self.normalizes = config.normalize_observations or self.scales_rewards or bool(config.tracking)
         self.running_return = torch.zeros(spaces.num_envs, device=self.device)
         self.unseen: list[_Seen] = []  # a worker's steps that are stored, but not yet in the normalisers
         normalizers = nn.ModuleList([net.encoder.inputs for net in (self.learner.actor, self.learner.critic)])
@@ -116,7 +120,8 @@ class Trainer:
         table, seen, restarts = self._add(obs, action, outcome, None)
         if seen is not None:
             self._observe(*seen)
-        self.explorer.restart(restarts)
+        _, _, terminated, truncated, real, _ = outcome
+        self.explorer.restart(restarts, terminated | truncated | ~real if self.explorer.is_limited else None)
         self.explorer.note(outcome[1])
         return table
 
@@ -138,6 +143,8 @@ class Trainer:
         sound = self.soundness.check(obs, reward, successor)
         table = step_table(reward, terminated, truncated, real, idle, sound)
         real, ended = real & sound.all(0), terminated | truncated
+        if self.replay.control is not None:
+            obs, successor = self.replay.with_records(*to_device((obs, action, successor), self.replay_device), envs)
         transition = Transition(obs, action, reward, successor, terminated, ended, real)
         self.replay.add(to_device(transition, self.replay_device), envs)
         restarts = ended | ~real
@@ -155,9 +162,9 @@ class Trainer:
 
     def _observe(self, obs: Obs, real: Tensor, running_return: Tensor | None) -> None:
         """Every rank's normalisers see the rows of all ranks, and so stay the same."""
-        if self.ranks.size > 1 and (self.config.normalize_observations or running_return is not None):
+        if self.ranks.size > 1 and self.normalizes:
             names = [name for name, x in obs.items() if x.dtype in (torch.float32, torch.bool) and name != FORBIDDEN]
-            names = names if self.config.normalize_observations else []
+            names = names if self.config.normalize_observations else [name for name in names if name == CONTROL]
             returns = [] if running_return is None else [running_return]
             real, *joined = self.ranks.join_rows([real, *(obs[name] for name in names), *returns])
             obs, running_return = obs | dict(zip(names, joined, strict=False)), joined[-1] if returns else None
@@ -177,6 +184,8 @@ class Trainer:
         if self.ranks.size > 1:
             nothing = torch.zeros(self.config.num_envs or 1, dtype=torch.float32, device=self.device)
             obs = to_device(self.groups.zeros(len(nothing)), self.device)
+            if self.replay.control is not None:
+                obs[CONTROL] = nothing.new_zeros(len(nothing), self.replay.control.size)
             self._observe(obs, nothing.bool(), nothing if self.scales_rewards else None)
             self.policy.step_count = self.clock.now = self.clock.now + self.ranks.total(0)
 

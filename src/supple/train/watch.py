@@ -111,11 +111,12 @@ class Watch:
         latest = [entry[0] for entry in episodes.recent][-len(episodes.earliest) :]
         if updates < PATIENCE or not 0 < 2 * len(episodes.earliest) <= episodes.count:
             return
+        has_head_start = self.config.init_from or self.trainer.learner.anchor is not None
         before, now = Score.of(episodes.earliest), Score.of(latest)
         if now.mean - before.mean <= MARGIN * np.hypot(before.error, now.error):
             yield finding(
                 "not_improving",
-                "warning" if updates >= LONG_PATIENCE and not self.config.init_from else "note",
+                "warning" if updates >= LONG_PATIENCE and not has_head_start else "note",
                 f"After {updates:,} updates the last {now.episodes} episodes return {now}, and the first {before}.",
                 "Run `supple check`, mend what it finds, and then try `supple tune`.",
             )

@@ -89,6 +89,8 @@ class Collector:
         if order.weights is not None and order.weights.version > self.version:
             order.weights.load_into(self.policy.actor)
             self.version = order.weights.version
+        if order.calm is not None:
+            self.explorer.calm_down(order.calm)
         if self.error is not None:
             error, self.error = self.error, None
             raise error
@@ -123,7 +125,8 @@ class Collector:
         action, executed = self.explorer.act(obs, at_random)
         step = self.envs.step(executed.to(self.envs.device or CPU))
         is_stored = step.real & self.soundness.check(obs, step.reward, step.successor).all(0)
-        self.explorer.restart(step.terminated | step.truncated | ~is_stored)
+        is_reset = step.terminated | step.truncated | ~step.real
+        self.explorer.restart(is_reset | ~is_stored, is_reset)
         self.explorer.note(step.reward)
         return action, step
 

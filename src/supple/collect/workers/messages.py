@@ -42,6 +42,7 @@ class Order(NamedTuple):
     at_random: bool
     whole_info: bool  # or only what is logged
     weights: Weights | None  # None where the collector already has the newest
+    calm: float | None = None  # after `pretrain`, the argument of `Explorer.calm_down`
 
 
 class StepChunk(NamedTuple):

@@ -29,6 +29,7 @@ POLL_SECONDS = 0.1
 
 class Workers(Source):
     demand: Demand
+    calm: float | None = None
 
     def __init__(self, pool: Pool, updater: Updater, clock: Clock, bytes_per_step: int) -> None:
         self.pool, self.updater, self.clock, self.bytes_per_step = pool, updater, clock, bytes_per_step
@@ -42,6 +43,9 @@ class Workers(Source):
         self._take_up_states()
         if self.clock.now < demand.goal:
             self._start_missing()
+
+    def calm_down(self, sigma: float) -> None:
+        self.calm = sigma
 
     def _start_missing(self) -> None:
         self.pool.start(self.clock.now)
@@ -80,10 +84,10 @@ class Workers(Source):
             for worker in workers:
                 if on_order < wanted and worker.is_ready and len(worker.calls) == depth:
                     length = min(worker.length, max(int(longest), 1), math.ceil((wanted - on_order) / each))
-                    at_random = self.clock.now + on_order * ranks < (config.random_steps or 0)
+                    at_random = self.calm is None and self.clock.now + on_order * ranks < (config.random_steps or 0)
                     weights = self._publish()
                     newer = weights if weights.version > worker.version else None
-                    order = Order(length, at_random, self.demand.whole_info, newer)
+                    order = Order(length, at_random, self.demand.whole_info, newer, self.calm)
                     worker.send("collect", order, steps=length * each, updates=self.published_at)
                     worker.version, on_order = weights.version, on_order + length * each
 

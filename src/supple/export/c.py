@@ -1,0 +1,158 @@
+"""A policy as one .c and one .h file: C99 with only math.h, no allocation, and a self-test."""
+
+import ctypes
+import json
+import math
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+import torch
+from torch import Tensor
+
+from supple.accel.build import BuildError, toolchain
+from supple.accel.ir import UntraceableError
+from supple.accel.optimize import simplified
+from supple.accel.trace import trace
+from supple.data import Obs
+from supple.errors import SettingError, warn
+from supple.export.c_loops import Routine, table
+from supple.export.checking import TOLERANCE, Act, Original, cannot_export, with_forbidden
+from supple.spaces.masks import MASK_KEY
+
+TESTED_STEPS = 8
+
+
+def checked_sources(original: Original, stem: str, metadata: Mapping[str, str]) -> tuple[bytes, bytes, float]:
+    """The .c and the .h; and how far the built code's actions lie from the original's, or NaN with no compiler."""
+    for group in original.encoder.groups:
+        if group.kind in ("image", "sequence"):
+            raise SettingError(f"The C export reads no images or lists, and {group.name!r} is one. Export to .onnx.")
+    if not re.fullmatch(r"[A-Za-z][\w .-]*", stem, re.ASCII):
+        raise SettingError(f"The C names begin with the file's, and {stem!r} cannot begin one. Try policy.c.")
+    prefix, flat = re.sub(r"\W", "_", stem), _Flat(original)
+    fields = {"stem": stem, "prefix": prefix, "PREFIX": prefix.upper()} | _routine(flat) | _self_test(flat)
+    fields |= {"obs_size": str(flat.size), "action_size": str(flat.action_size), "state_size": str(original.state_size)}
+    fields |= {"layout": _comment(flat.layout()), "metadata": _comment([f"{k}: {v}" for k, v in metadata.items()])}
+    source, header = (
+        Template((files(__package__) / f"policy.{end}.in").read_text()).substitute(fields) for end in "ch"
+    )
+    try:
+        with _built(flat, prefix, {f"{stem}.c": source, f"{stem}.h": header}) as exported:
+            gap = original.check(exported, "The C")
+    except BuildError as error:
+        warn(f"The C was not checked against `predict`, because {error} Run its self-test where you build it.")
+        gap = math.nan
+    return source.encode(), header.encode(), gap
+
+
+class _Flat:
+    """The policy as C sees it: one row of floats in, and one out."""
+
+    def __init__(self, original: Original) -> None:
+        self.original, self.action_size = original, math.prod(original.actions.shape)
+        example = original.inputs(1)
+        self.example = dict(sorted(example.items(), key=lambda item: original.has_masks and item[0] == MASK_KEY))
+        self.sizes = [x.numel() for x in self.example.values()]
+        self.size = sum(self.sizes)
+
+    def joined(self, obs: Obs) -> Tensor:
+        return torch.cat([obs[name].reshape(len(obs[name]), -1).float() for name in self.example], 1)
+
+    def act(self, row: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        parts = zip(self.example.items(), row.split(self.sizes, 1), strict=True)
+        obs = {name: part.reshape(like.shape).to(like.dtype) for (name, like), part in parts}
+        action, state = self.original.module(with_forbidden(obs) if self.original.has_masks else obs, state)
+        return action.float(), state
+
+    def layout(self) -> list[str]:
+        lines, first, actions = [], 0, self.original.actions
+        for name, size in zip(self.example, self.sizes, strict=True):
+            what = (
+                "1 for each value that is allowed"
+                if name == MASK_KEY and self.original.has_masks
+                else "in its own units"
+            )
+            lines.append(f"obs[{first}..{first + size - 1}]: {name}, {what}")
+            first += size
+        lines.append(f"action: {' '.join(str(actions.space).split()):.400}, flat")
+        if (control := self.original.encoder.control) is not None and control.is_limited:
+            lines += [
+                "An episode's first action is free. To hold it to the rate limit too, set state[0] to 1, and",
+                f"state[1..{control.continuous}] to the present values of the action's continuous entries.",
+            ]
+        return lines
+
+
+def _routine(flat: _Flat) -> dict[str, str]:
+    module, has_state = flat.original.module, flat.original.state_size > 0
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    weights = {x.untyped_storage().data_ptr(): name.removeprefix("actor.") for name, x in tensors}
+    try:
+        traced = trace(flat.act, (flat.joined(flat.example), torch.zeros(1, flat.original.state_size)))
+        if traced.draws:
+            raise UntraceableError("it draws random numbers")
+        names = dict(zip([*traced.arguments, *traced.results], ("obs", "state", "action", "next_state"), strict=True))
+        routine = Routine(simplified(traced.statements), names, weights)
+    except UntraceableError as error:
+        raise cannot_export(f"It cannot be written as C, because {error}.") from None
+    unused = [f"(void){name};" for buffer, name in names.items() if buffer not in routine.used]
+    body = [*routine.declarations(), *unused, *routine.body]
+    return {
+        "helpers": "\n".join(routine.helpers()),
+        "tables": "\n\n".join(routine.tables),
+        "body": "\n".join(f"    {line}".rstrip() for line in body),
+        "state_room": "STATE_SIZE" if has_state else "1",
+    }
+
+
+def _self_test(flat: _Flat) -> dict[str, str]:
+    """One episode, whose state the C carries by itself."""
+    original, state = flat.original, torch.zeros(1, flat.original.state_size)
+    rows, actions = [], []
+    for obs in (original.inputs(1) for _ in range(TESTED_STEPS)):
+        action, state = original.act(obs, state)
+        rows += flat.joined(obs).flatten().tolist()
+        actions += action.flatten().tolist()
+    tables = {"obs": rows, "action": actions, "tolerance": (TOLERANCE * original.action_range).flatten().tolist()}
+    vectors = [table(f"static const float test_{name}[{len(x)}]", x, torch.float32) for name, x in tables.items()]
+    return {"vectors": "\n".join(vectors), "steps": str(TESTED_STEPS)}
+
+
+def _comment(lines: list[str]) -> str:
+    """A user's text stays inside it: no `*/`, no trigraph and no line break."""
+    safe = (
+        re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", line if line.isprintable() else json.dumps(line))
+        for line in lines
+    )
+    return "\n".join(f" *   {line}" for line in safe)
+
+
+@contextmanager
+def _built(flat: _Flat, prefix: str, sources: Mapping[str, str]) -> Iterator[Act]:
+    compiler = toolchain()
+    with tempfile.TemporaryDirectory(dir=compiler.folder, ignore_cleanup_errors=True) as folder:
+        for name, text in sources.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        command = [*compiler.command, "-std=c99", "-O1", "-fPIC", "-shared", next(iter(sources)), "-o", "c.so", "-lm"]
+        built = subprocess.run(command, cwd=folder, capture_output=True, errors="replace")
+        if built.returncode:
+            raise cannot_export(f"{compiler.command[0]} says: {built.stderr.strip():.300}")
+        try:
+            function = ctypes.CDLL(str(Path(folder, "c.so")))[f"{prefix}_act"]
+        except OSError as error:
+            raise BuildError(f"it cannot be loaded ({error}).") from None
+
+        def act(obs: Obs, state: Tensor) -> Sequence[Tensor]:
+            rows, state = flat.joined(obs), state.clone()
+            actions = torch.full((len(rows), flat.action_size), math.nan)
+            for arguments in zip(rows, state, actions, strict=True):
+                function(*(ctypes.c_void_p(x.data_ptr()) for x in arguments))
+            return actions.view(-1, *flat.original.actions.shape), state
+
+        yield act
