@@ -111,6 +111,8 @@ class Policy(nn.Module):
         `state=None` starts an episode, and so does `episode_start` for the environments where it is true.
         `action_masks` is true for the discrete actions that are allowed.
         """
+        if self._accelerator.in_flight:  # an environment asks, as in self-play, while `overlap` updates these weights
+            self._accelerator.wait()
         is_plain = deterministic and state is None and type(obs) is np.ndarray and obs.shape == self._plain_shape
         is_plain = is_plain and action_masks is None and not self.expects_masks
         if is_plain and self._on_array is not None and obs.dtype.kind == "f" and math.isfinite(np.vdot(obs, obs)):

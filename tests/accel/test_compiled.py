@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,8 +19,8 @@ from supple.accel import MOST_RETRACES, Accelerator, build
 CPU = torch.device("cpu")
 
 
-def compiled(function, module=None, code=(), threads=1):
-    return Accelerator(CPU, enabled=True, threads=threads).compile(function, "It", module, code=code)
+def compiled(function, module=None, code=None, threads=1):
+    return Accelerator(CPU, enabled=True, threads=threads).compile(function, "It", module, losses=code)
 
 
 class Counter:
@@ -108,6 +110,7 @@ def test_the_child_of_a_fork_needs_no_thread_of_its_parent():
         (lambda x: x * float(np.asarray(x)[0]), "`__array__`"),
         (lambda x: x if x.sum() > 0 else -x, "as an `if`"),
         (lambda x: x[x > 0], "or a mask"),
+        (lambda x: x.new_empty(0).resize_as_(x).fill_(1), "other memory with `resize"),
         (lambda x: torch.add(x, 1, out=torch.empty(2)), "with `out`"),
         (lambda x: x + 0 * torch.bernoulli(x.sigmoid()), "draws with `bernoulli`"),
     ],
@@ -125,6 +128,22 @@ def test_the_functions_own_error_comes_without_a_message_about_compiling():
         compiled(lambda x: x + torch.ones(3))(torch.ones(2))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state, x: state.copy_(x[:3]),
+        lambda state, x: state.copy_(x[None]),
+        lambda state, x: state.scatter_(0, torch.zeros(5, dtype=torch.int64), x[:2]),
+        lambda state, x: state.view(torch.int32).mul_(0.5),
+    ],
+)
+def test_a_change_of_state_that_pytorch_refuses_is_refused(change):
+    state = torch.zeros(5)
+    with pytest.raises(RuntimeError):
+        compiled(lambda x: change(state, x))(torch.ones(5))
+    assert not state.any()
+
+
 def test_a_pytorch_that_has_changed_costs_only_speed(monkeypatch):
     monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
     monkeypatch.delitem(sys.modules, "supple.accel.trace", raising=False)
@@ -135,6 +154,20 @@ def test_a_pytorch_that_has_changed_costs_only_speed(monkeypatch):
 SCALE = 1.0
 
 
+OTHER = 1.0
+SETTINGS = ModuleType("settings")
+SETTINGS.inner = SimpleNamespace(scale=1.0)
+
+
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+    @property
+    def both(self):
+        return self.scale * OTHER
+
+
 class Scaled(nn.Module):
     """It reads a number from each kind of place."""
 
@@ -143,8 +176,10 @@ class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
         self.own, self.settings, self.array = 1.0, {"scales": [1.0]}, np.ones(1, np.float32)
+        self.slotted = Slotted()
 
     def forward(self, x):
+        x = x * self.slotted.both * SETTINGS.inner.scale
         return x * SCALE * self.shared * self.own * self.settings["scales"][0] * float(self.array[0])
 
 
@@ -156,6 +191,9 @@ class Scaled(nn.Module):
         lambda module, patch: setattr(module, "own", 2.0),
         lambda module, patch: module.settings["scales"].insert(0, 2.0),
         lambda module, patch: module.array.fill(2),
+        lambda module, patch: setattr(module.slotted, "scale", 2.0),
+        lambda module, patch: patch.setitem(globals(), "OTHER", 2.0),
+        lambda module, patch: patch.setattr(SETTINGS.inner, "scale", 2.0),
     ],
 )
 def test_a_number_that_the_user_changes_is_not_frozen(change, monkeypatch):
@@ -183,7 +221,11 @@ def test_a_number_that_changes_at_every_call_ends_compiling():
 
 def test_code_with_effects_or_a_clock_is_not_compiled():
     seen = []
-    for code in (lambda x: seen.append(x) or x, lambda x: x * time.perf_counter(), lambda x: x * np.random.rand()):
+    for code in (
+        lambda x: seen.append(x) or x,
+        lambda x: x * time.perf_counter(),
+        lambda x: x if np.random.rand() < 2 else -x,
+    ):
         with pytest.warns(supple.SuppleWarning, match="changes Python objects, or computes other numbers"):
             compiled(code, nn.Identity(), [code])(torch.ones(1))
 

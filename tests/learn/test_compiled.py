@@ -168,3 +168,44 @@ def test_one_cheap_environment_gets_one_hint_about_copies(seconds_a_step, hints,
     shown = capsys.readouterr().err
     assert shown.count("num_envs=16 would take about 7 times") == shown.count("Hint") == hints
     assert shown.count(" left") == shown.count("at most") > 0
+
+
+def test_a_loss_that_reads_the_agent_is_not_frozen():
+    def fading(learner, batch, terms):
+        return agent.step_count / 30 * terms["policy_action"].square().mean()
+
+    agent = tiny(Sampled(), actor={"extra_loss": fading})
+    expected = weights(agent.learn(40))
+    agent = tiny(Sampled(), actor={"extra_loss": fading}, compile=True)
+    with pytest.warns(supple.SuppleWarning, match="reads the agent"):
+        torch.testing.assert_close(weights(agent.learn(40)), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_hook_that_a_weight_gets_later_is_called():
+    agent, calls = tiny(Sampled(), compile=True).learn(24), []
+    agent.learner.critic.head.weight.register_hook(calls.append)
+    with pytest.warns(supple.SuppleWarning, match="has a hook"):
+        agent.learn(4)
+    assert len(calls) == 2
+
+
+def test_an_environment_that_asks_the_policy_during_overlap_gets_finished_weights(monkeypatch):
+    class SelfPlay(Sampled):
+        def step(self, action):
+            answers[-1].append(agent.predict(np.ones(3))[0])
+            return super().step(action)
+
+    answers = []
+    for cores in (1, 2):
+        monkeypatch.setattr(machine, "cores", lambda cores=cores: cores)
+        answers.append([])
+        agent = tiny(SelfPlay(), overlap=True, updates_per_step=40, compile=True)
+        agent.learn(30)
+    np.testing.assert_array_equal(*answers)
+
+
+def test_a_policy_with_a_convolution_works_after_a_first_call_in_inference_mode():
+    policy = tiny(Sampled(MIXED["view"]), images={"channels": [2], "features": 3}, compile=True).policy
+    with torch.inference_mode():
+        first = policy.predict(image := MIXED["view"].sample())[0]
+    np.testing.assert_array_equal(policy.predict(image)[0], first)

@@ -31,18 +31,19 @@ _KEEP_IN_TENSORS = "Keep what changes in tensors, change them in place, and use 
 class Accelerator:
     """What the compiled functions of one agent share: the off switch, the threads, and the one message."""
 
-    def __init__(self, device: torch.device, *, enabled: bool, threads: int = 1) -> None:
+    def __init__(self, device: torch.device, *, enabled: bool, threads: int = 1, quiet: bool = False) -> None:
         self.device, self.enabled, self.threads = device, enabled, threads
         self.team: Team | None = None
-        self.told: list[str] = []  # the one message
+        self.may_tell = [True] * (not quiet)  # the one message
+        self.in_flight: list[Any] = []  # what the calls that were started still use
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _accelerator, (self.device, self.enabled)  # a copy has no threads
 
     def for_any_thread(self) -> "Accelerator":
-        """One that shares only the message. A team of threads serves one caller at a time."""
+        """One with no threads, for a team of them serves one caller at a time."""
         other = Accelerator(self.device, enabled=self.enabled)
-        other.told = self.told
+        other.may_tell, other.in_flight, other.wait = self.may_tell, self.in_flight, self.wait  # type: ignore[method-assign]
         return other
 
     def compile(
@@ -51,32 +52,34 @@ class Accelerator:
         what: str,
         module: nn.Module | None = None,
         can: bool = True,
-        code: Sequence[Any] = (),
+        losses: Sequence[Any] | None = None,
     ) -> "Compiled":
-        """`what` names it in the message. It follows surgery on `module`, and what the user's `code` closes over.
+        """`what` names it in the message. It follows surgery on `module`, and what the user's code reads: see `Guard`.
 
         Unless it `can` be traced, it runs as it is, with no message.
         """
-        compiled = Compiled(self, function, what, module, code)
+        compiled = Compiled(self, function, what, module, losses)
         compiled.is_on &= can
         return compiled
 
-    def compile_anywhere(self, function: Callable[..., Any], what: str, module: nn.Module, code: Sequence[Any]) -> Any:
+    def compile_anywhere(
+        self, function: Callable[..., Any], what: str, module: nn.Module, losses: Sequence[Any] | None
+    ) -> Any:
         """On a GPU too, for a function that draws nothing and whose state is all in `module`."""
         if self.device.type == "cpu":
-            return self.compile(function, what, module, code=code)
+            return self.compile(function, what, module, losses=losses)
         from supple.accel.gpu import Graphs
 
         return Graphs(self, function, what, module)
 
     def wait(self) -> None:
-        """For all calls that were started."""
+        """For all calls that this thread has started."""
         if self.team is not None:
             self.team.wait()
 
     def fall_back(self, what: str, because: str) -> None:
-        if not self.told:
-            self.told.append(because)
+        if self.may_tell:
+            self.may_tell.clear()
             warn(
                 f"{what} runs in plain PyTorch, typically 3 to 10 times slower, because {because} "
                 "compile=False skips the attempt, and this message."
@@ -96,9 +99,9 @@ class Compiled:
         function: Callable[..., Any],
         what: str,
         module: nn.Module | None,
-        code: Sequence[Any],
+        losses: Sequence[Any] | None,
     ) -> None:
-        self.accelerator, self.what, self.module, self.code = accelerator, what, module, code
+        self.accelerator, self.what, self.module, self.losses = accelerator, what, module, losses
         # Its owner holds this object, and may hold gigabytes, which should not wait for the collector of cycles.
         self.function: Any = weakref.WeakMethod(function) if inspect.ismethod(function) else lambda: function
         self.is_on = accelerator.enabled and accelerator.device.type == "cpu"
@@ -110,6 +113,10 @@ class Compiled:
     @property
     def uses_pytorch(self) -> bool:
         return not self.is_on or not all(program.is_all_c for program in self.programs.values())
+
+    def forget(self) -> None:
+        """Some of the function's state has been replaced, and not changed in place."""
+        self.programs, self.guard = {}, None
 
     def __call__(self, *arguments: Any) -> Any:
         tensors: list[Tensor] = []
@@ -163,7 +170,8 @@ class Compiled:
     def _program(self, arguments: tuple[Any, ...], tensors: list[Tensor], parts: int = 1) -> "Program | None":
         """It also puts the arguments' tensors into `tensors`."""
         if self.guard is not None and not self.guard.holds():
-            self.programs, self.guard, self.retraces = {}, None, self.retraces + 1
+            self.forget()
+            self.retraces += 1
         form = _form(arguments, tensors, parts)
         program = self.programs.get(form)
         if program is None and all(tensor.is_cpu for tensor in tensors):
@@ -178,7 +186,8 @@ class Compiled:
         from supple.accel.ir import UntraceableError
 
         try:
-            with collection_paused(), using_threads(1):  # PyTorch's others would spin on the compiler's cores
+            # PyTorch's other threads would spin on the compiler's cores.
+            with collection_paused(), using_threads(1), torch.inference_mode(False):
                 return self._build(arguments)
         except BuildError as error:
             because = str(error)
@@ -197,9 +206,9 @@ class Compiled:
         from supple.accel.program import Program, Team
         from supple.accel.trace import is_same_again, trace
 
-        compiler, guard = toolchain(), self.guard or (None if self.module is None else Guard(self.module, self.code))
-        if guard is not None and guard.has_hooks:
-            raise UntraceableError("one of its modules has a hook, which C could not call")
+        compiler, guard = toolchain(), self.guard or (None if self.module is None else Guard(self.module, self.losses))
+        if guard is not None and guard.obstacle:
+            raise UntraceableError(guard.obstacle)
         if self.retraces > MOST_RETRACES:
             raise UntraceableError("the Python objects that it reads keep changing")
         traced = trace(self.function(), arguments)
@@ -208,7 +217,7 @@ class Compiled:
             raise UntraceableError("your code in it changes Python objects, or computes other numbers each time")
         program, self.guard = Program(traced, compiler, self.programs.values()), guard
         if self.accelerator.team is None and self.accelerator.threads > 1:
-            self.accelerator.team = Team(compiler, self.accelerator.threads)
+            self.accelerator.team = Team(compiler, self.accelerator.threads, self.accelerator.in_flight)
         return program
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import gt
 from typing import Any
 
 import torch
@@ -185,7 +186,12 @@ def _scatter(combine: Combine | None, buffer_of: BufferOf, given: Arguments, out
     index, source = given["index"], given.get("src", given.get("value"))
     if not out.ndim == index.ndim > 0 or given.get("reduce") or (combine and out.dtype == torch.bool):
         return None
+    others = [axis for axis in range(out.ndim) if axis != given["dim"] % out.ndim]
+    if any(index.shape[axis] > out.shape[axis] for axis in others):
+        return None
     if isinstance(source, Tensor):
+        if source.ndim != index.ndim or any(map(gt, index.shape, source.shape)):
+            return None
         source = source[tuple(map(slice, index.shape))]
     domain = Domain(buffer_of, index.shape)
     view, place = _along(domain, out, given)

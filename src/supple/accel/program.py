@@ -1,6 +1,7 @@
 """A trace that is ready to run, and the threads that run it."""
 
 import ctypes
+import os
 import struct
 import threading
 import weakref
@@ -20,27 +21,31 @@ from supple.accel.optimize import optimize
 from supple.accel.trace import Trace
 from supple.data import leaves
 
+MOST_STARTED = 32  # calls, each of which keeps its batch in memory
+
 
 class Team:
     """The threads that share a program's larger steps, or run it while the caller does something else."""
 
-    def __init__(self, toolchain: Toolchain, size: int) -> None:
+    def __init__(self, toolchain: Toolchain, size: int, in_use: list[Any] | None = None) -> None:
         self.runtime = runtime = toolchain.libraries["team"]
         runtime.supple_open.argtypes, runtime.supple_open.restype = [c_int], c_void_p
         runtime.supple_wait.argtypes = runtime.supple_close.argtypes = [c_void_p]
         runtime.supple_start.argtypes = [c_void_p, c_void_p, c_char_p]
         self.handle = c_void_p(runtime.supple_open(size))
-        self.in_use: list[Any] = []  # by calls that were started
-        weakref.finalize(self, _close, runtime, self.handle, self.in_use)
+        self.in_use = [] if in_use is None else in_use  # by calls that were started
+        self.starter = 0  # their thread, which has another number in the child of a fork
+        weakref.finalize(self, _close, runtime, self.handle, os.getpid(), self.in_use)
 
     def wait(self) -> None:
-        if self.in_use:
+        if self.in_use and self.starter == threading.get_native_id():
             self.runtime.supple_wait(self.handle)
             self.in_use.clear()
 
 
-def _close(runtime: ctypes.CDLL, handle: c_void_p, _in_use: list[Any]) -> None:
-    runtime.supple_close(handle)
+def _close(runtime: ctypes.CDLL, handle: c_void_p, process: int, _in_use: list[Any]) -> None:
+    if os.getpid() == process:  # the child of a fork would wait for threads that it lacks
+        runtime.supple_close(handle)
 
 
 class Program:
@@ -96,6 +101,9 @@ class Program:
         results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self.results]
         used = tensors + [draw() for draw in self.draws] + results
         addresses = self.pack(*map(Tensor.data_ptr, used))
+        if len(team.in_use) >= MOST_STARTED:
+            team.wait()
+        team.starter = threading.get_native_id()
         team.in_use.append((self, used, addresses))
         team.runtime.supple_start(team.handle, self.stages[0], addresses)
         return results

@@ -4,11 +4,13 @@ The run changes no state and uses up no random number, so a result never depends
 PyTorch's tracers work on fake tensors, and take seconds where this takes a twentieth of one.
 """
 
+import random
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -48,14 +50,18 @@ def trace(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Trace:
 
 
 def is_same_again(first: Trace, function: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
-    """False for a function that takes numbers from a clock, a counter or NumPy's random streams."""
+    """False for a function that takes numbers from a clock, a counter, or Python's or NumPy's random stream."""
 
     def numbers(traced: Trace) -> list[Any]:
         loops = [statement for statement in traced.statements if isinstance(statement, Loop)]
         code = [node.view[2:] if node.view else node.code for loop in loops for node in loop.value.nodes()]
         return [*code, *(repr(literal.tolist()) for literal in traced.literals)]
 
-    return numbers(first) == numbers(trace(function, arguments))
+    def streams() -> tuple[Any, ...]:
+        return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
+
+    before = streams()
+    return numbers(first) == numbers(trace(function, arguments)) and streams() == before
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
@@ -103,6 +109,8 @@ class _Tracer(TorchDispatchMode):
         if name == "lift_fresh":  # the function may change this tensor, so it gets a copy
             self.literals.append(args[0])
             return self.__torch_dispatch__(aten.clone.default, types, args)
+        if name in ("resize_", "resize_as_", "set_"):
+            raise UntraceableError(f"it gives a tensor other memory with `{name}`")
         if kind == "view":
             return operation(*args, **kwargs)
         if kind == "random":
@@ -141,6 +149,8 @@ class _Tracer(TorchDispatchMode):
         if not all(tensor.numel() for tensor in _tensors(args)):
             return target
         buffer = self.buffer_of(target)
+        if name == "copy_":
+            args[1].expand_as(target)  # on state the operation itself does not run, and so would not object
         # A value that is written over as a whole is a new one, which later passes can move freely.
         is_new = name == "copy_" and buffer.kind == "scratch" and target.nbytes == buffer.nbytes
         if is_new and self.buffer_of(args[1]) is not buffer:
@@ -232,4 +242,11 @@ def _decomposition(operation: Any) -> Callable[..., Any] | None:
     pure = getattr(aten, name.removesuffix("_"), None)
     if pure is None or not name.endswith("_") or name.startswith("_foreach"):
         return None
-    return lambda target, *args, **kwargs: target.copy_(pure(target, *args, **kwargs))
+    return partial(_in_place, pure)
+
+
+def _in_place(pure: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    result = pure(target, *args, **kwargs)
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise UntraceableError(f"it changes a tensor of {target.dtype} in place, to {result.dtype}")
+    return target.copy_(result)

@@ -7,7 +7,7 @@ from supple.config import Config
 from supple.errors import SettingError
 
 
-class Facts(NamedTuple):
+class Situation(NamedTuple):
     """What the table needs to know about the environment."""
 
     discrete: bool  # whether the action has a discrete entry
@@ -26,7 +26,7 @@ def _noises(c: Config) -> set[str]:
     return {noise.kind for noise in c.exploration.noise}
 
 
-REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
+REFUSALS: list[tuple[Callable[[Config, Situation], object], str]] = [
     (
         lambda c, env: env.discrete and c.actor.deterministic,
         "A deterministic actor (td3, ddpg) needs continuous actions. For Discrete actions use sac or sprint.",
@@ -172,7 +172,7 @@ REFUSALS: list[tuple[Callable[[Config, Facts], object], str]] = [
 ]
 
 
-def refuse_conflicts(config: Config, facts: Facts) -> None:
+def refuse_conflicts(config: Config, facts: Situation) -> None:
     reasons = [reason for applies, reason in REFUSALS if applies(config, facts)]
     if reasons:
         raise SettingError("\n".join(reasons))

@@ -64,9 +64,9 @@ class Updater:
         """One update. `step` sets the schedules; `with_terms` asks for its intermediate tensors."""
         return self._run(self.compiled if self.is_compiled else self.eager, batch, step, with_terms)
 
-    def start(self, batch: Batch, step: int, *, with_terms: bool = False) -> Terms:
+    def start(self, batch: Batch, step: int) -> None:
         """An update that may go on after this returns. Nothing may read or change the learner before `wait`."""
-        return self._run(self.compiled.start if self.is_compiled else self.eager, batch, step, with_terms)
+        self._run(self.compiled.start if self.is_compiled else self.eager, batch, step, False)
 
     def _run(self, function: Callable[..., Terms], batch: Batch, step: int, with_terms: bool) -> Terms:
         critic, actor = self.config.critic, self.config.actor

@@ -124,7 +124,8 @@ class Replay:
     def sample(self, count: int) -> list[Batch]:
         """`count` fresh batches. They are the same, but for rounding, whether or not the gathering is compiled."""
         if self._compiled_for is not self.demonstrations.buffer:  # which is replaced as it grows
-            self._compiled_for, self._compiled.programs = self.demonstrations.buffer, {}
+            self._compiled_for = self.demonstrations.buffer
+            self._compiled.forget()
         if self._compiled.is_on:
             batches = [self._compiled(draws, 1) for draws in _split(self.draw(count), count, -1)]
         else:  # together, which in PyTorch costs little more than one

@@ -62,8 +62,8 @@ class ReplayBuffer:
     def slot(self, row: Tensor, env: Tensor) -> Tensor:
         return row % self.rows * self.envs + env
 
-    def add(self, step: Transition, envs: slice | None = None) -> Tensor:
-        """A step of all environments, or of those in `envs`. Returns the slots that it took."""
+    def add(self, step: Transition, envs: slice | None = None) -> None:
+        """A step of all environments, or of those in `envs`."""
         index, newest, is_open = self.env_index, self.newest, self.is_open
         if envs is not None:
             index, newest, is_open = index[envs], newest[envs], is_open[envs]
@@ -79,7 +79,6 @@ class ReplayBuffer:
         self.is_transition.index_copy_(0, here, step.real).index_fill_(0, there, False)
         newest.copy_(torch.where(step.real, row + 1, newest))
         is_open.copy_(step.real & ~step.ended)
-        return here
 
     def cut(self, where: Tensor) -> None:
         """The next observation of these environments does not follow from their last."""

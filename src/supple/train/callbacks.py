@@ -11,6 +11,7 @@ from supple.collect.rollouts import Evaluation
 from supple.collect.source import Source
 from supple.config import Config
 from supple.data import Batch, Obs
+from supple.distributed import ALONE
 from supple.errors import CodeError
 from supple.learn.networks import Learner
 from supple.policy import Policy
@@ -138,6 +139,7 @@ class Callbacks:
         for callback in self.all:
             self.listen(callback)
         self.sums: dict[str, list[float]] = {}
+        self.ranks = ALONE
         self.unclaimed: list[list[Any]] = []
 
     def listen(self, callback: Callback) -> None:
@@ -151,7 +153,7 @@ class Callbacks:
     def emit(self, name: str, event: Any) -> None:
         """Within the loop, where a rank keeps its error until the others can raise it too."""
         if self.handlers[name]:
-            with self.run._trainer.ranks.holding():
+            with self.ranks.holding():
                 self.call(name, event)
 
     def call(self, name: str, event: Any) -> None:

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 from supple import __version__, storage
 from supple.collect.workers.pool import Pool, open_pool
 from supple.config import Config, Fact, settings_that
-from supple.config.refusals import Facts, refuse_conflicts
+from supple.config.refusals import Situation, refuse_conflicts
 from supple.config.tree import Tree, as_tree, from_stored, merge, override
 from supple.config.yaml_file import read_settings
 from supple.distributed import Ranks
@@ -287,7 +287,9 @@ def _finish(
     has_lists = any(group.kind == "sequence" for group in groups)
     actions = ActionMap(spaces.action_space, config.action_bounds)
     has_choices, has_amounts = actions.masks.size > 0, actions.continuous > 0
-    refuse_conflicts(config, Facts(has_choices, has_lists, spaces.num_envs, ranks.size, has_amounts, actions.is_flat))
+    refuse_conflicts(
+        config, Situation(has_choices, has_lists, spaces.num_envs, ranks.size, has_amounts, actions.is_flat)
+    )
     machine = _machine(config, spaces, ranks, stored)
     if stored is None:  # a checkpoint's weights set the limit for its networks
         sizes.refuse_large_networks(config, groups, torch.device(machine.device))

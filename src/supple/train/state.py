@@ -38,7 +38,7 @@ class TrainingState:
         self.stop = Stop(self.ranks)
         self.logger = Logger(trainer, self.source, callbacks, self.stop, folder if self.ranks.is_first else None)
         self.evaluator = Evaluator(setup, self.source, trainer.policy)
-        callbacks.run = Run(trainer, self.source, self.stop)
+        callbacks.run, callbacks.ranks = Run(trainer, self.source, self.stop), self.ranks
         self.trackers = Trackers(self.config, folder)
         if self.config.trackers and self.ranks.is_first:
             callbacks.listen(Tracking(self.trackers))

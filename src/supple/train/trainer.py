@@ -62,7 +62,7 @@ class Trainer:
         own = _share_of(config, ranks)
         self.explorer = Explorer(self.learner.actor, self.actions, spaces.num_envs, own, accelerator)
         if self.device.type != "cpu" and machine.compile_from == 0:  # a graph there cannot hold the explorer's draws
-            self.explorer.forward = accelerator.compile_anywhere(self.learner.actor, "Acting", self.learner.actor, ())
+            self.explorer.forward = accelerator.compile_anywhere(self.learner.actor, "Acting", self.learner.actor, None)
         self.replay_device = find_device(config.replay.device) if config.replay.device else self.device
         replay_actions = ActionMap(spaces.action_space, config.action_bounds)
         control = Control.of(spaces.observation_space, replay_actions, config)

@@ -76,8 +76,7 @@ class Collector:
         self.soundness = Soundness(self.envs.groups)
         if env_state is not None:
             self.resume(env_state)
-        accelerator = Accelerator(CPU, enabled=bool(config.compile))
-        accelerator.told.append("by the learner's process, which meets the same obstacles")
+        accelerator = Accelerator(CPU, enabled=bool(config.compile), quiet=True)  # the learner's process tells
         self.policy = Policy(Actor(spaces.observation_space, self.envs.actions, config), spaces, config, accelerator)
         self.explorer = Explorer(self.policy.actor, self.policy.actions, spaces.num_envs, self.config, accelerator)
 
