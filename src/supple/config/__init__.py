@@ -146,7 +146,7 @@ class Config(Section):
     compile: Annotated[bool | Literal["auto"], Fact.PICKS_THE_MACHINE, Fact.IN_POLICY] = "auto"
     """Run the training step and `predict` as native code. On a GPU, `auto` waits until a run is long enough to gain."""
     precision: Literal["float32", "bf16", "fp16", "auto"] = "float32"
-    """Autocast of the networks in the update. `auto` is bf16 on CUDA and XPU, and float32 elsewhere."""
+    """Autocast of the networks in the update. `auto` is bf16 on a GPU that has it, and float32 elsewhere."""
     workers: Annotated[int, Field(ge=0, le=4096), BeforeValidator(as_number)] = 0
     """Collector processes, each with `num_envs` environments. With 0, the learner's process steps them."""
     cluster: Annotated[Annotated[str, AfterValidator(_host_and_port)] | None, Fact.MAY_DIFFER_BY_RANK] = None
