@@ -36,6 +36,11 @@ def test_a_sound_environment_raises_no_alarm(env):
     assert loud(check(env)) == set()
 
 
+def test_a_dead_time_is_measured():
+    (found, _) = check(planted.make("Pendulum-v1", planted.Delayed))
+    assert (found.code, "the next 2 observations" in found.message) == ("hidden_state", True)
+
+
 @pytest.mark.parametrize("is_connected", [True, False])
 def test_hardware_that_no_seed_repeats_is_judged_by_statistics(is_connected):
     env = Tank(noise=0.2, seconds=0.1)

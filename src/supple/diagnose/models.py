@@ -113,7 +113,7 @@ def _hidden(name: str, now: float, with_past: float) -> Finding:
         f"The observation and the action leave {now:.0%} of {name} unexplained, and with the steps before them only "
         f"{with_past:.0%}. So something matters that the agent cannot see.",
         "Add it to the observation: a set point or goal, a velocity, or actions that are still on their way. "
-        "For the last two, `history=4` also serves.",
+        "For a velocity, `history=4` also serves.",
     )
 
 

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from itertools import count, islice, product
 
 import gymnasium
 import numpy as np
@@ -44,6 +44,7 @@ class Probe:
         self.started, self.seconds, self.deadline = time.monotonic(), seconds, 0.0
         self.seeds = (derive_seed(config.seed, "check", index) for index in count())
         self.parts = action_parts(self.actions)
+        self.has_memory = config.history > 1 or config.recurrent.memory
         self.unsound, self.has_masks = 0, False
 
     def findings(self) -> Iterator[Finding]:
@@ -71,7 +72,7 @@ class Probe:
         if len(seen) < models.FEWEST_STEPS:
             evidence = f"Only {len(seen):,} sound steps were taken, too few for some of the tests."
             yield finding("too_few_steps", "note", evidence, "Allow more `seconds`.")
-        elif models.can_model(seen) and self.config.history == 1 and not self.config.recurrent.memory:
+        elif models.can_model(seen) and not self.has_memory:
             yield from models.hidden_state(seen)
 
     def _allow(self, share: float) -> None:
@@ -152,6 +153,8 @@ class Probe:
                     yield from models.action_has_no_effect(seen, self.parts)
             elif len(traces[0]) >= FEWEST_TWIN_STEPS:
                 yield from self._of_twins(seen, plans, traces)
+                if self.columns.are_vectors and not self.has_memory:
+                    yield from self._of_dead_time(plans, traces)
         except _OutOfTime:
             return
         if is_continuous(self.actions) and self._has_time():
@@ -168,7 +171,7 @@ class Probe:
                 twin[:, part] = other[:, part]
             for (obs, reward), (*_, step) in zip(trace, self._steps(seed, twins), strict=False):
                 pays |= not _same(reward, step.reward)
-                if not all(_same(x, step.successor[name]) for name, x in obs.items()):
+                if not _same_obs(obs, step.successor):
                     return True, pays
             if not self._has_time():
                 raise _OutOfTime
@@ -199,6 +202,25 @@ class Probe:
                 f"With {listed(clipped)} at 1/{SHRINK} of the size, the same seeds gave the very same {len(taken)} "
                 "observations. So the environment clips it, and most of its range is wasted."
             )
+
+    def _of_dead_time(self, plans: list[tuple[int, list[Tensor]]], traces: list[Trace]) -> Iterator[Finding]:
+        """An action that shows only later has waited somewhere that the observation does not cover."""
+        delays = set()
+        for ((seed, actions), trace), moment in product(zip(plans, traces, strict=True), (0, 3)):
+            twins = [-action if index == moment else action for index, action in enumerate(actions[:FEWEST_TWIN_STEPS])]
+            steps = enumerate(zip(trace, self._steps(seed, twins), strict=False))
+            first = next((t for t, ((obs, _), (*_, step)) in steps if not _same_obs(obs, step.successor)), moment)
+            delays.add(first - moment)
+            if 0 in delays or len(delays) > 1:
+                return
+        (delay,) = delays
+        yield finding(
+            "hidden_state",
+            "warning",
+            f"An action changes nothing in the next {delay} observation{'s' * (delay > 1)}, and then takes effect. "
+            "So the agent cannot see the actions that are still on their way.",
+            "Add those actions to the observation, or set `recurrent.memory`.",
+        )
 
     def _scaled(self, actions: Iterable[Tensor], factor: float) -> Iterator[Tensor]:
         """Towards zero in the environment's units, or the nearest that the bounds allow."""
@@ -231,6 +253,10 @@ def too_wide(evidence: str) -> Finding:
 
 def _same(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or torch.equal(first.nan_to_num(), second.nan_to_num())
+
+
+def _same_obs(first: Obs, second: Obs) -> bool:
+    return all(_same(x, second[name]) for name, x in first.items())
 
 
 def gymnasiums_complaint(env: gymnasium.Env) -> Iterator[Finding]:

@@ -32,6 +32,8 @@ def default_space(config: Config, asked: Mapping[str, Any]) -> Space:
         **around("critic.lr", 1 / 3, 2),
         **around("tau", 1 / 4, 2.5, most=1),
     }
+    if 0 < config.updates_per_step < 1:  # more would pay too, but at ever more time a trial
+        space |= around("updates_per_step", 2, 4, most=1)
     if not config.actor.deterministic:
         space["exploration.hold"] = sorted({1, 16, 200, config.exploration.hold})
         if config.temperature.entropy_ratio and config.temperature.learn:
