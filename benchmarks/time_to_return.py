@@ -1,13 +1,16 @@
 """Whole-process seconds of `supple train ENV --stop-at-return X`. `python -m benchmarks.time_to_return [ENV ...]`
 
 Run it on an idle machine. Each task and seed is one pair, stored as it finishes: `sprint`, stopped at 15 minutes, and
-then SBX tuned for speed, stopped at three times `sprint`'s time. A short run of each first warms its compiler's cache.
+then SBX tuned for speed, stopped at three times `sprint`'s time. `sprint` starts from an empty compile cache, and SBX
+from a warm one. With `--no-sbx`, SBX's stored run of that seed stays.
 Stable-Baselines3's time is an estimate: SAC's published steps, times its seconds a step as measured here.
 `--table` prints the stored results, and draws the README's plot.
 """
 
 import csv
+import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -35,10 +38,12 @@ TASKS = {
 SUPPLE = [sys.executable, "-m", "supple"]
 
 
-def lines_of(command, seconds):
+def lines_of(command, seconds, **variables):
     """Each JSON line that a command prints, with the seconds since its start. It is ended after `seconds`."""
     started = time.perf_counter()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, text=True, env=os.environ | variables
+    ) as process:
         timer = threading.Timer(seconds, process.terminate)
         timer.start()
         lines = [(time.perf_counter() - started, json.loads(line)) for line in process.stdout if line.startswith("{")]
@@ -50,10 +55,10 @@ def lines_of(command, seconds):
 
 
 def run_sprint(env, target, seed):
-    with tempfile.TemporaryDirectory() as run:
+    with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         flags = ["--stop-at-return", target, "--steps", 10**7, "--seed", seed, "--run-dir", run]
-        lines_of([*SUPPLE, "train", env, *flags], LONGEST)
+        lines_of([*SUPPLE, "train", env, *flags], LONGEST, SUPPLE_CACHE_DIR=cache)
         seconds = time.perf_counter() - started
         rows = list(csv.DictReader(Path(run, "metrics.csv").read_text().splitlines()))
         outside = seconds - float(rows[-1]["time/time_elapsed"])  # start-up and exit, counted before the first step
@@ -62,8 +67,10 @@ def run_sprint(env, target, seed):
             for row in rows
             if row["eval/mean_reward"]
         ]
-        ((_, fresh),) = lines_of([*SUPPLE, "eval", run, "--json"], LONGEST)
-    return summary(curve, target, seconds, int(rows[-1]["time/total_timesteps"]), fresh["mean_return"])
+        ((_, fresh),) = lines_of([*SUPPLE, "eval", run, "--episodes", 20, "--json"], LONGEST)
+    return summary(curve, target, seconds, int(rows[-1]["time/total_timesteps"]), fresh["mean_return"]) | {
+        "seconds": round(seconds, 1)
+    }
 
 
 def run_sbx(env, target, seed, seconds):
@@ -85,7 +92,7 @@ def summary(curve, target, limit, steps, fresh):
     }
 
 
-def stable_baselines3_seconds_a_step(env, steps=1000):
+def stable_baselines3_seconds_a_step(env, steps=400):
     from stable_baselines3 import SAC
 
     model = SAC("MlpPolicy", env, seed=1, device="cpu").learn(200)
@@ -133,16 +140,19 @@ def plot(results):
     figure.savefig(PLOT, dpi=100)
 
 
-def main(envs: tuple[str, ...] = tuple(TASKS), /, seeds: tuple[int, ...] = (1, 2, 3), table: bool = False):
-    for env in () if table else envs:
+def main(
+    envs: tuple[str, ...] = tuple(TASKS), /, seeds: tuple[int, ...] = (1, 2, 3), sbx: bool = True, table: bool = False
+):
+    for seed, env in () if table else itertools.product(seeds, envs):
         target, published_steps = TASKS[env]
-        run_sprint(env, -1e9, 0)
-        run_sbx(env, -1e9, 0, LONGEST)
-        for seed in seeds:
-            ours = run_sprint(env, target, seed)
-            pair = {"sprint": ours, "sbx": run_sbx(env, target, seed, 3 * ours["seconds"])}
-            pair["sb3"] = {"seconds": round(published_steps * stable_baselines3_seconds_a_step(env))}
-            store(RESULTS, env, seed, pair | {"processor": processor()})
+        pair = {"sprint": run_sprint(env, target, seed)}
+        if sbx:
+            run_sbx(env, -1e9, 0, LONGEST)
+            pair["sbx"] = run_sbx(env, target, seed, 3 * pair["sprint"]["seconds"])
+        else:
+            pair["sbx"] = json.loads(RESULTS.read_text())[env][str(seed)]["sbx"]
+        pair["sb3"] = {"seconds": round(published_steps * stable_baselines3_seconds_a_step(env))}
+        store(RESULTS, env, seed, pair | {"processor": processor(), "sbx_in_turn": sbx})
     results = json.loads(RESULTS.read_text())
     print_table(results)
     plot(results)

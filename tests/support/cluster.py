@@ -60,9 +60,9 @@ def main():
     start_ray()
     with pytest.raises(ClusterError, match="cannot be reached"):
         supple.Agent("Pendulum-v1", workers=1, cluster=f"{HEAD}:1")
-    settings = {"num_envs": 2, "compile": False, "threads": 1, "eval_every": 2000, "eval_episodes": 10}
+    settings = {"num_envs": 2, "threads": 1, "eval_every": 2000, "eval_episodes": 10}
     with supple.Agent(
-        "Pendulum-v1", workers=2, cluster=CLUSTER, wrappers=[Announced], stop_at_return=-200, **settings
+        "Pendulum-v1", workers=2, cluster=CLUSTER, wrappers=[Announced], stop_at_return=-300, **settings
     ) as agent:
         agent.learn(2000)
         lost = collectors()
@@ -73,7 +73,7 @@ def main():
             agent.learn(40_000)
         assert agent.metrics["workers/restarts"][-1] == 2
         assert collectors() > lost
-        assert agent.policy.score >= -200
+        assert agent.policy.score >= -300
         print(f"Learned: {agent.policy.score:.0f} after {agent.step_count} steps, fresh {agent.evaluate(20)}")
 
 

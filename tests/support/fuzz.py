@@ -141,7 +141,8 @@ def cases(folder, rounds, rng):
         yield "damaged policy", load_the_same_policy, False
         first = rng.choice([number for number, line in enumerate(lines) if line[0].isalpha()])
         text = "".join(lines[first : first + 6])
-        for at in sorted(rng.choices([0, *(i + 1 for i, c in enumerate(text) if c in " \n")], k=2), reverse=True):
+        places = [0, *(i + 1 for i, c in enumerate(text) if c in " \n")]
+        for at in sorted(rng.choices(places, k=rng.choice((0, 1, 2, 2))), reverse=True):
             text = text[:at] + rng.choice(TOKENS) + text[at:]
         config.write_bytes(damaged(text.encode(), rng) if rng.random() < 0.2 else text.encode())
         yield "config", lambda: read_settings(config), False
