@@ -48,11 +48,12 @@ def result(folder):
 
 
 def test_the_best_trial_wins_again_on_fresh_seeds_and_failed_and_poor_ones_end_early(tmp_path, capsys):
-    best = tune(tmp_path, {"env_kwargs.pay": [-1, 0.1, 2, 3]}, 9, progress=True)
+    best = tune(tmp_path, {"env_kwargs.pay": [-1, 0.1, 0.2, 0.3, 2, 3]}, 99, progress=True)
     said = capsys.readouterr().err
     assert said.startswith("Trial 0: the defaults: score 1\n")
     assert "env_kwargs.pay -1: failed (the simulator blew up)" in said
     assert ": pruned at" in said
+    assert said.count("Trial ") == 7  # no setting is tried twice
     assert result(tmp_path)["fresh_seeds"] == {"winner": [3] * 3, "defaults": [1] * 3}
     assert "real gain" in result(tmp_path)["verdict"]
     assert (best.env_kwargs, best.label, best.seed) == ({"pay": 3}, None, 1)
@@ -138,7 +139,7 @@ def test_a_mistake_is_refused_before_anything_is_written(arguments, words, tmp_p
 
 @pytest.mark.slow
 def test_jobs_die_with_a_killed_search_which_then_goes_on(tmp_path):
-    (tmp_path / "space.yaml").write_text("env_kwargs.pay: [2, 3]")
+    (tmp_path / "space.yaml").write_text("env_kwargs.pay: [2, 3, 4, 5, 6]")
     (tmp_path / "shared.yaml").write_text(json.dumps(QUICK | {"env_kwargs": {"wait": 0.02}}))
     command = [sys.executable, "-m", "supple", "tune", "tests.test_search:Paying", "--trials", "5", "--jobs", "2"]
     command += ["--steps", "50", "--space", tmp_path / "space.yaml", "--config", tmp_path / "shared.yaml"]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from supple.errors import SettingError, suggest
 from supple.report.reading import Run
+from supple.user_code import import_path
 
 Item = TypeVar("Item")
 
@@ -73,7 +74,13 @@ def differing(runs: Sequence[Run]) -> list[str]:
 def shown(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"  # a sweep's 0.9400000000000001
-    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return (
+        "unset"
+        if value is None
+        else value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, default=import_path)
+    )
 
 
 def rounded(value: Any) -> str:

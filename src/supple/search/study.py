@@ -33,6 +33,7 @@ from supple.train.callbacks import Callback, Run
 JOURNAL, TRIALS, CHECKS, SCORE = "study.jsonl", "trials", "checks", "score.json"
 MARKS = 5  # at which a trial is scored
 RANDOM_TRIALS, UNPRUNED_TRIALS = 6, 3
+GUIDED_PROPOSALS, MOST_PROPOSALS = 5, 30  # for one new trial
 _MAY_CHANGE = ("progress", "threads", "device", "compile", "trackers")
 
 
@@ -85,7 +86,8 @@ class Search:
         for trial in study.get_trials(deepcopy=False):
             if trial.state.name == "RUNNING":
                 study.tell(trial.number, state=type(trial.state).FAIL)
-                shutil.rmtree(self._trial_folder(trial.number), ignore_errors=True)
+                if "number" in trial.user_attrs:
+                    shutil.rmtree(self._trial_folder(trial.user_attrs["number"]), ignore_errors=True)
                 if len(trial.params) == len(self.space):
                     study.enqueue_trial(trial.params)
 
@@ -106,31 +108,49 @@ class Search:
             raise FileError(f"{self.folder / JOURNAL} is damaged ({error!r:.100}). Choose another folder.") from error
 
     def work(self) -> None:
-        """One job: it takes trials until there are enough, or the time is up."""
-        import optuna
-
+        """One job: it takes trials until there are enough, the time is up, or nothing new is left to try."""
         study = self._study()
         while True:
             with filelock.FileLock(self.folder / ".turn.lock"):
-                counted = _counted(study.get_trials(deepcopy=False))
-                is_default = not any(trial.user_attrs.get("is_default") for trial in counted)
-                if not is_default and (len(counted) >= self.trials or time.time() >= self.deadline):
-                    return
-                seed = derive_seed(self.defaults["seed"], "search", len(study.get_trials(deepcopy=False)))
-                study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
-                trial = study.ask()
-                trial.set_user_attr("is_default", is_default)
-                changes = {} if is_default else self._changes(suggest(trial, self.space))
-            self._try(study, trial, changes, is_default)
+                turn = self._next_trial(study)
+            if turn is None:
+                return
+            self._try(study, *turn)
 
-    def _try(self, study: Any, trial: Any, changes: dict[str, Any], is_default: bool) -> None:
+    def _next_trial(self, study: Any) -> tuple[Any, dict[str, Any]] | None:
+        """TPE often proposes its best trial again, which from the same seed would only repeat itself."""
+        import optuna
+
+        trials = study.get_trials(deepcopy=False)
+        tried = [trial.user_attrs["changes"] for trial in _counted(trials)]
+        is_default = shown({}) not in tried
+        if not is_default and (len(tried) >= self.trials or time.time() >= self.deadline):
+            return None
+        for attempt in range(MOST_PROPOSALS):
+            seed = derive_seed(self.defaults["seed"], "search", len(trials) + attempt)
+            study.sampler = (
+                optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+                if attempt < GUIDED_PROPOSALS
+                else optuna.samplers.RandomSampler(seed)
+            )
+            trial = study.ask()
+            changes = {} if is_default else self._changes(suggest(trial, self.space))
+            if shown(changes) not in tried:
+                trial.set_user_attr("number", sum("number" in other.user_attrs for other in trials))
+                trial.set_user_attr("changes", shown(changes))
+                return trial, changes
+            study.tell(trial, state=optuna.trial.TrialState.FAIL)
+        return None
+
+    def _try(self, study: Any, trial: Any, changes: dict[str, Any]) -> None:
         from optuna.trial import TrialState
 
-        label = f"{trial.number}: " + (", ".join(f"{k} {shown(v)}" for k, v in changes.items()) or "the defaults")
+        number, is_default = trial.user_attrs["number"], not changes
+        label = f"{number}: " + (", ".join(f"{k} {shown(v)}" for k, v in changes.items()) or "the defaults")
         pruning = _Pruning(trial, math.inf if is_default else self.deadline, may_prune=not is_default)
         state, score = TrialState.COMPLETE, None
         try:
-            score = self._train(changes | {"label": label}, self._trial_folder(trial.number), [pruning])
+            score = self._train(changes | {"label": label}, self._trial_folder(number), [pruning])
             outcome = f"score {rounded(score)}"
             if pruning.reason:
                 state, outcome = TrialState.PRUNED, f"{pruning.reason} at {rounded(score)}"
@@ -170,8 +190,8 @@ class Search:
         done = [trial for trial in self._study().get_trials(deepcopy=False) if trial.state.name == "COMPLETE"]
         if not done:
             raise SuppleError(f"Every trial failed; their runs are in {self.folder / TRIALS}. Try lower rates.")
-        best = max(done, key=lambda trial: (trial.value, trial.user_attrs["is_default"]))
-        chosen = {} if best.user_attrs["is_default"] else suggest(optuna.trial.FixedTrial(best.params), self.space)
+        best = max(done, key=lambda trial: (trial.value, not trial.params))
+        chosen = suggest(optuna.trial.FixedTrial(best.params), self.space) if best.params else {}
         return Winner(best.user_attrs["label"], self._changes(chosen))
 
     def _changes(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,7 +226,8 @@ def _read_score(folder: Path) -> dict[str, Any]:
 
 def _counted(trials: list[Any]) -> list[Any]:
     """Those under way or ended, and not those that wait or that a kill has cut short."""
-    return [trial for trial in trials if trial.state.name == "RUNNING" or "outcome" in trial.user_attrs]
+    begun = (trial for trial in trials if "changes" in trial.user_attrs)
+    return [trial for trial in begun if trial.state.name == "RUNNING" or "outcome" in trial.user_attrs]
 
 
 class _Pruning(Callback):
