@@ -153,7 +153,7 @@ class Search:
             score = self._train(changes | {"label": label}, self._trial_folder(number), [pruning])
             outcome = f"score {rounded(score)}"
             if pruning.reason:
-                state, outcome = TrialState.PRUNED, f"{pruning.reason} at {rounded(score)}"
+                state, outcome = TrialState.PRUNED, pruning.reason + f" at {rounded(score)}" * math.isfinite(score)
         except Exception as error:
             if is_default and not isinstance(error, DivergenceError):  # no other trial would fare better
                 raise
