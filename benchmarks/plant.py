@@ -22,7 +22,12 @@ from benchmarks.plants import LENGTH, PLANTS, episodes, pi_loop, score
 
 RESULTS = Path(__file__).parent / "results" / "plant.json"
 LOGGED_EPISODES, NOISE = 100, 0.01  # of the action's range
-SETTINGS = {"tracking": [(0, 2)], "updates_per_step": 2, "actor.smoothness": 0.1}  # the same for every plant
+SETTINGS = {
+    "tracking": [(0, 2)],
+    "gamma": 0.9,
+    "updates_per_step": 2,
+    "actor.smoothness": 0.1,
+}  # the same for every plant
 FIRST_TUNING_SEED = 500_000
 
 

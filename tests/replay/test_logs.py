@@ -40,6 +40,7 @@ FORMS = {
     "month first": saved(date_format="%m/%d/%Y %I:%M:%S %p"),
     "months by name": saved(date_format="%d-%b-%y %H:%M:%S"),
     "seconds": saved(TABLE.assign(time=TIMES.astype("int64") / 1e6 + 0.5), sep=";", decimal=","),
+    "negatives in brackets": saved(TABLE.assign(r=TABLE["valve"].map("({})".format))),
     "newest first": saved(TABLE[::-1]),
 }
 
@@ -69,6 +70,12 @@ def test_a_bad_row_cuts_its_episode_and_is_counted(cell, tmp_path):
     with pytest.warns(supple.SuppleWarning, match="1 of the 7 rows.*row 4"):
         log = read(tmp_path, CLEAN.replace("1002.25", cell))
     assert (levels(log), log.bad_rows) == ([[0, 1], [3, 4, 5, 6]], 1)
+
+
+def test_a_row_with_no_time_is_a_bad_one(tmp_path):
+    with pytest.warns(supple.SuppleWarning, match="1 of the 7 rows.*row 4"):
+        log = read(tmp_path, CLEAN.replace("2024-02-02 00:00:00", "lost"), time="time")
+    assert levels(log) == [[0, 1], [4, 5, 6]]
 
 
 def test_episodes_come_from_a_column_and_end_at_a_termination(tmp_path):

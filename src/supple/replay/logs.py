@@ -65,12 +65,12 @@ def read_log(
         raise SettingError("`observations` and `actions` each need the name of at least one column.")
     numbers = [*names[0], *names[1], *(name for name in (reward, terminated) if name and not callable(name))]
     table = read_table(source, numbers, [name for name in (episode, time) if name], everything=callable(reward))
-    table, follows = _in_order(table, episode, time)
+    table, follows, is_timed = _in_order(table, episode, time)
 
     obs, action = (table.numbers(columns) for columns in names)
     rewards = _rewards_of(table, reward) if callable(reward) else table.numbers([reward])[:, 0]
     ends = table.numbers([terminated])[:, 0] > 0 if terminated else np.zeros(len(obs), bool)
-    is_seen = _is_sound(obs) & table.is_whole
+    is_seen = _is_sound(obs) & table.is_whole & is_timed
     is_complete = is_seen & _is_sound(action) & _is_sound(rewards[:, None])
     is_step = is_complete & (ends | (follows & np.append(is_seen[1:], False)))
     goes_on = is_step & ~ends & np.append(is_step[1:], False)
@@ -93,14 +93,14 @@ def read_log(
     )
 
 
-def _in_order(table: Table, episode: str | None, time: str | None) -> tuple[Table, np.ndarray]:
-    """The table, oldest row first, and whether each row's successor is the next."""
+def _in_order(table: Table, episode: str | None, time: str | None) -> tuple[Table, np.ndarray, Any]:
+    """The table, oldest row first; whether each row's successor is the next; and whether its time can be read."""
     if time is None:
-        return table, np.append(_is_same(table, episode), False)[: len(table)]
+        return table, np.append(_is_same(table, episode), False)[: len(table)], True
     # Where 01/02 can be read in two ways, the wrong one tears the log at every midnight.
-    ordered = [_by_time(table, episode, seconds) for seconds in table.seconds(time)]
-    order, follows = max(ordered, key=lambda pair: pair[1].sum())
-    return table.take(order), follows
+    ordered = [(*_by_time(table, episode, seconds), seconds) for seconds in table.seconds(time)]
+    order, follows, seconds = max(ordered, key=lambda reading: reading[1].sum())
+    return table.take(order), follows, np.isfinite(seconds[order])
 
 
 def _by_time(table: Table, episode: str | None, seconds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -113,7 +113,7 @@ def _by_time(table: Table, episode: str | None, seconds: np.ndarray) -> tuple[np
     usual = np.median(passed[passed > 0]) if (passed > 0).any() else 0
     passed = np.diff(seconds[order])
     follows = (passed >= 0) & (passed <= LONGEST_STEP * usual) & (np.diff(labels[order]) == 0)
-    return order, np.append(follows, False)
+    return order, np.append(follows, False)[: len(order)]
 
 
 def _is_same(table: Table, episode: str | None) -> np.ndarray:

@@ -67,7 +67,7 @@ class Table:
         if column.dtype.kind in "mM":
             return [(column - column.min()).dt.total_seconds().to_numpy(np.float64, na_value=np.nan)]
         sample = column.iloc[:: max(len(column) // 500, 1)].dropna()
-        if _as_numbers(sample, self.decimal).notna().sum() * 2 > len(sample):
+        if _as_numbers(sample, self.decimal).notna().sum() * 2 >= len(sample):
             return [_as_numbers(column, self.decimal).to_numpy(np.float64, na_value=np.nan)]
         sample, column = sample.astype(str).str.strip(), column.astype(str).str.strip()
         with warnings.catch_warnings(action="ignore"):  # of formats that do not fit
@@ -230,7 +230,7 @@ def _decimal_mark(cells: list[tuple[int, str, str]], separator: str | None, titl
     votes = dict.fromkeys(".,", 0)
     doubtful = None
     for row, name, cell in cells:
-        cell = re.sub(r"[\s']", "", cell)
+        cell = re.sub(r"[\s'()]|-$", "", cell)
         readable = [m for m in votes if re.fullmatch(rf"{_GROUPED[m]}|[+-]?\d*\{m}\d+([eE][+-]?\d+)?", cell)]
         if len(readable) == 1:
             votes[readable[0]] += 1
@@ -263,6 +263,9 @@ def _as_numbers(column: Any, decimal: str) -> Any:
     if column.dtype.kind in "biuf":
         return column.astype(np.float64)
     text = column.astype(str).str.lower().str.replace("[\\s'\xa0\u202f’]", "", regex=True).str.replace("−", "-")
+    text = text.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace(
+        r"^(.+)-$", r"-\1", regex=True
+    )  # as ledgers do
     is_grouped = text.str.fullmatch(_GROUPED[decimal], na=False)
     text = text.mask(is_grouped, text.str.replace("," if decimal == "." else ".", "")).str.replace(",", ".")
     return pd.to_numeric(text.replace(_TRUTHS), errors="coerce").astype(np.float64)
