@@ -26,7 +26,7 @@ SETTINGS = {
     "tracking": [(0, 2)],
     "gamma": 0.9,
     "updates_per_step": 2,
-    "actor.smoothness": 0.1,
+    "actor.smoothness": 0.4,
 }  # the same for every plant
 FIRST_TUNING_SEED = 500_000
 
@@ -74,7 +74,7 @@ def one_run(name, seed, steps, settings):
 
 def run(
     plants: tuple[str, ...] = tuple(PLANTS),
-    seeds: tuple[int, ...] = (11, 12, 13),
+    seeds: tuple[int, ...] = (31, 32, 33),
     steps: int = 5000,
     settings: str = "{}",
     out: Path = RESULTS,
@@ -100,6 +100,22 @@ def run(
         )
 
 
+def limit(change: float = 150.0, steps: int = 20_000) -> None:
+    """The largest change of the tank's heater in a whole run from nothing: warm-up, wild noise and evaluations."""
+    changes = []
+
+    class Watched(PLANTS["tank"].make):
+        def step(self, action):
+            changes.extend([abs(float(action[0]) - self.last)] if self.t else [])
+            self.last = float(action[0])
+            return super().step(action)
+
+    supple.Agent(Watched, num_envs=16, eval_every=5000, max_action_change=change, threads=1).learn(steps)
+    result = {"limit": change, "largest_change": max(changes), "changes": len(changes)}
+    RESULTS.with_name("rate_limit.json").write_text(json.dumps(result, indent=1) + "\n")
+    print(result)
+
+
 def tune() -> None:
     """The borrowed plants' PI gains, by the best return on a grid."""
     _with_plants()
@@ -121,4 +137,4 @@ def _with_plants():
 
 
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"run": run, "tune": tune})
+    tyro.extras.subcommand_cli_from_dict({"run": run, "limit": limit, "tune": tune})

@@ -56,7 +56,7 @@ def main(logged_episodes=100):
     print(f"Read {log}.")
     report("PI", tank_pi)
 
-    settings = {"tracking": [(0, 2)], "gamma": 0.9, "updates_per_step": 2, "actor": {"smoothness": 0.1}}
+    settings = {"tracking": [(0, 2)], "gamma": 0.9, "updates_per_step": 2, "actor": {"smoothness": 0.4}}
     with supple.Agent(Tank(), run_dir=folder / "run", max_action_change=1000, **settings) as agent:
         agent.add_demonstrations(log)
         report("pretrained", agent.pretrain().predict)

@@ -69,7 +69,7 @@ def test_an_action_is_held_in_training_and_in_predict(space):
     agent.evaluate(2)
     assert agent.step_count == 35
     moves = np.abs(np.diff(by_episode(env), axis=1)).reshape(7, 6, -1).max((0, 2))
-    assert (moves > 1e-3).tolist() == [False, False, True] * 2
+    assert (moves > 0).tolist() == [False, False, True] * 2
 
 
 def test_a_held_action_is_learned_from_as_one_long_step():
@@ -99,8 +99,8 @@ def test_the_explorer_replay_and_demonstrations_agree_on_what_is_carried():
         obs = following
     buffer, control = trainer_of(agent).replay.buffer, agent.policy.actor.encoder.control
     stored = buffer.obs[CONTROL][:31]
-    torch.testing.assert_close(stored[:30, 4:], torch.stack(carried)[:, 4:])
-    torch.testing.assert_close(stored[1:, :4], torch.stack(carried)[:, :4])
+    torch.testing.assert_close(stored[:30, 6:], torch.stack(carried)[:, 6:])
+    torch.testing.assert_close(stored[1:, :6], torch.stack(carried)[:, :6])
     torch.testing.assert_close(control.along({"obs": buffer.obs["obs"][:31]}, buffer.action[:30]), stored)
 
 

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import supple
 from supple.cli import main
 from tests.support.agents import same_weights, tiny
 from tests.support.envs import UNIT, Sampled
+from tests.support.workers import InlineLink
 
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
 QUICK = {"actor.lr": 0.01, "critic.lr": 0.01, "batch_size": 32}
@@ -66,6 +68,26 @@ def test_fine_tuning_has_no_random_phase_and_no_wild_noise(recipe):
     assert np.abs(np.array(env.actions[:20]) - 0.3).max() < 0.3
     assert np.std(env.actions[:20]) > 0.005
     assert agent.history()[-1]["train/n_updates"] == done + 10, "steps earn updates as they did before"
+
+
+class Steady(Sampled):
+    actions_of_all = None
+
+    def observe(self):
+        return np.float32([0.6, 0, 0])
+
+    def step(self, action):
+        Steady.actions_of_all.append(action)
+        return super().step(action)
+
+
+def test_workers_are_gentle_too_and_keep_to_the_limit(monkeypatch):
+    monkeypatch.setattr("supple.collect.workers.pool.ProcessLink", InlineLink)
+    monkeypatch.setattr(Steady, "actions_of_all", actions := [])
+    settings = {"exploration.noise": {"kind": "ou", "sigma": 50}, "max_action_change": 0.5, "tracking": (1, 2)}
+    with with_log(partial(Steady, VECTOR, UNIT), workers=1, compile=True, **settings, **QUICK) as agent:
+        agent.pretrain(600).learn(21)
+    assert np.abs(np.array(actions[:20]) - 0.3).max() < 0.3
 
 
 def test_the_tie_loosens_only_while_the_critic_predicts_the_new_steps():

@@ -105,7 +105,7 @@ class Actor(Network):
     average: Annotated[float, Field(gt=0, le=1)] | None = None
     """Evaluate and deploy a moving average of the actor, which moves this far at each of the actor's updates."""
     smoothness: Annotated[NonNegative, Fact.ONLY_TRAINS] = 0.0
-    """Weight of a penalty on the action's change, in [−1, 1], between observations `n_step` apart. Try 0.1."""
+    """Weight of a penalty on the action's change, in [−1, 1], between observations `n_step` apart. Try 0.4."""
 
 
 class Critic(Network):

@@ -135,7 +135,9 @@ class Learner(nn.Module):
         if self.anchor is not None:
             loss = loss + self.anchor(self.actor, loss, batch, terms)
         if self.config.actor.smoothness:
-            loss = loss + self.config.actor.smoothness * roughness(self.actor, batch)
+            # While the tie is firm, the penalty would only make a sluggish copy of the data's controller.
+            share = 1 if self.anchor is None else 1 - self.anchor.looseness.exp()
+            loss = loss + share * self.config.actor.smoothness * roughness(self.actor, batch)
         loss = self._with_extra("actor", loss, batch, terms)
         ok, norm = self.steppers["actor"](loss, trained_weights(self.actor), lr)
         amounts = self.actions.continuous

@@ -26,6 +26,7 @@ class Record(NamedTuple):
     has_acted: Tensor  # 1 once there is a last action
     action: Tensor  # the last one. Its continuous entries are in the environment's units, and the others one-hot
     phase: Tensor  # for how many steps it has been held, or 0 where a new one is due
+    held: Tensor  # under `action_repeat`, the last action in the learner's units, so that it repeats to the bit
     filtered: Tensor  # the error with less noise
     side: Tensor  # the recent mean of its sign, which shows an offset however small
     integral: Tensor
@@ -45,7 +46,7 @@ class Control(nn.Module):
         self.is_limited = config.max_action_change is not None
         self.tracked, places = _tracked(Groups.read_by("actor", space, config), config.tracking)
         self.pairs = len(places[0])
-        self.sizes = [1, actions.size, 1, *[self.pairs] * 5]
+        self.sizes = [1, actions.size, 1, actions.size * (self.repeat > 1), *[self.pairs] * 5]
         self.size = sum(self.sizes)
         self.feature_size = 5 * self.pairs + (1 + self.continuous) * self.is_limited
 
@@ -77,8 +78,8 @@ class Control(nn.Module):
         if not self.pairs:
             return record
         before, (set_point, error) = self.read(record), self._compare(obs)
-        sums = zip(KEPT, before[3:6], self._increments(before, error), strict=True)
-        return torch.cat([*before[:3], *(kept * old + new for kept, old, new in sums), set_point, error], -1)
+        sums = zip(KEPT, before[4:7], self._increments(before, error), strict=True)
+        return torch.cat([*before[:4], *(kept * old + new for kept, old, new in sums), set_point, error], -1)
 
     def tick(self, record: Tensor) -> Tensor:
         """The record once a step has passed."""
@@ -88,8 +89,9 @@ class Control(nn.Module):
 
     def remember(self, record: Tensor, action: Tensor) -> Tensor:
         """With this last action, in the learner's units."""
-        before, action = self.read(record), torch.addcmul(self.centre, action, self.half_range)
-        return _joined(before._replace(has_acted=torch.ones_like(before.has_acted), action=action))
+        before, executed = self.read(record), torch.addcmul(self.centre, action, self.half_range)
+        held = action if self.repeat > 1 else before.held
+        return _joined(before._replace(has_acted=torch.ones_like(before.has_acted), action=executed, held=held))
 
     def along(self, obs: Obs, action: Tensor) -> Tensor:
         """What `see`, `tick` and `remember` give for an episode's T + 1 observations and T actions, all at once."""
@@ -99,7 +101,7 @@ class Control(nn.Module):
         if self.pairs:
             set_point, error = self._compare(obs)
             sums = map(_leaky_sums, self._increments(records._replace(error=error.roll(1, 0)), error), KEPT)
-            records = Record(*records[:3], *sums, set_point, error)  # type: ignore[call-arg]
+            records = Record(*records[:4], *sums, set_point, error)  # type: ignore[call-arg]
         return _joined(records)
 
     def features(self, record: Tensor, usual_error: Tensor | None) -> Tensor:
@@ -135,7 +137,7 @@ class Control(nn.Module):
     def allowed(self, record: Tensor, action: Tensor) -> Tensor:
         """What is executed where `action` is asked for."""
         action, now = action.clamp(*self.range(record)) if self.is_limited else action, self.read(record)
-        return torch.where(now.phase > 0, self._last(now), action) if self.repeat > 1 else action
+        return torch.where(now.phase > 0, now.held, action) if self.repeat > 1 else action
 
     def _last(self, record: Record) -> Tensor:
         return (record.action - self.centre) / self.half_range
