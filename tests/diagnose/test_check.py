@@ -28,7 +28,8 @@ def loud(findings):
     "case", [case for case in planted.CASES if case.env == "Tank" and not case.settings], ids=lambda case: case.kind
 )
 def test_a_mistake_in_the_tank_is_found_and_nothing_else(case):
-    assert loud(check(planted.make(case.env, case.change))) == {case.code}
+    follows = {"hidden_state"} if case.kind == "a stuck sensor" else set()  # what it measured is then hidden indeed
+    assert loud(check(planted.make(case.env, case.change))) - follows == {case.code}
 
 
 @pytest.mark.parametrize("env", [partial(Tank, noise=1), "CartPole-v1", "Reacher-v5"])
