@@ -84,7 +84,7 @@ class Steady(Sampled):
 def test_workers_are_gentle_too(monkeypatch):
     monkeypatch.setattr("supple.collect.workers.pool.ProcessLink", InlineLink)
     monkeypatch.setattr(Steady, "actions_of_all", actions := [])
-    settings = {"exploration.noise": {"kind": "ou", "sigma": 50}, "max_action_change": 0.5, "tracking": (1, 2)}
+    settings = {"exploration.noise": {"kind": "ou", "sigma": 50}, "tracking": (1, 2)}
     with with_log(partial(Steady, VECTOR, UNIT), workers=1, compile=True, gamma=0, **settings, **QUICK) as agent:
         agent.pretrain(600).learn(21)
     assert np.abs(np.array(actions[:20]) - 0.3).max() < 0.3
