@@ -19,7 +19,7 @@ from tests.support.policies import KINDS, NESTED, UNEVEN, VECTOR, as_batch, epis
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-O2"]
 COMPILERS = [name for name in ("gcc", "clang") if shutil.which(name)]
-NO_C = ("image", "list", "groups")
+NO_C = ("image", "list", "groups", "user's")
 QUICK = ("plain", "controller", "GRU memory, discrete actions")
 WITH_C = [kind for kind in KINDS if not any(word in kind for word in NO_C)]
 
@@ -77,6 +77,11 @@ def test_mixed_actions_are_flat_and_the_mask_comes_last(tmp_path):
         action = act(np.append(flat({key: obs[key] for key in observations}), mask), carried, 4)[1]
         np.testing.assert_allclose(action, flat(expected), atol=1e-4)
         assert action[0] == step % 3
+
+
+def test_an_operation_of_the_users_that_has_no_c_is_named(tmp_path):
+    with pytest.raises(supple.SuppleError, match=r"no C for its operation .*batch_norm"):
+        make_agent("GRU memory, user's modules").policy.export(tmp_path / "policy.c")
 
 
 def test_the_self_test_notices_a_changed_weight(tmp_path):
