@@ -1,6 +1,6 @@
 """Replay, as the rest of supple sees it: transitions go in, and batches come out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -123,16 +123,21 @@ class Replay:
 
     def sample(self, count: int) -> list[Batch]:
         """`count` fresh batches. They are the same, but for rounding, whether or not the gathering is compiled."""
+        return list(self.stream(count))
+
+    def stream(self, count: int) -> Iterable[Batch]:
+        """The same, each gathered only when it is asked for. Replay may not change meanwhile."""
+        batches: Iterable[Batch]
         if self._compiled_for is not self.demonstrations.buffer:  # which is replaced as it grows
             self._compiled_for = self.demonstrations.buffer
             self._compiled.forget()
         if self._compiled.is_on:
-            batches = [self._compiled(draws, 1) for draws in _split(self.draw(count), count, -1)]
+            batches = (self._compiled(draws, 1) for draws in _split(self.draw(count), count, -1))
         else:  # together, which in PyTorch costs little more than one
             batches = _split(
                 self._relabelled(count) if self.hindsight else self._gather(self.draw(count), count), count, 0
             )
-        return batches if self.symmetry is None else [self.symmetry.augment(batch) for batch in batches]
+        return batches if self.symmetry is None else map(self.symmetry.augment, batches)
 
     def draw(self, count: int) -> Draws:
         """All the randomness of `count` batches, hindsight's aside."""

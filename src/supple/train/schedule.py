@@ -77,7 +77,7 @@ class Overlapped(Serial):
             self.update(self.updates_due())
             return self.source.step(*acted)
         try:
-            for batch in self.trainer.batches(self.updates_due()):
+            for batch in self.trainer.batches(self.updates_due(), streams=True):
                 self.updater.start(batch, self.trainer.clock.now)
             return self.source.step(*acted)
         finally:

@@ -189,12 +189,15 @@ class Trainer:
             self._observe(obs, nothing.bool(), nothing if self.scales_rewards else None)
             self.policy.step_count = self.clock.now = self.clock.now + self.ranks.total(0)
 
-    def batches(self, count: int) -> Iterable[Batch]:
-        """On the learner's device. Of many, only a part is in memory at a time."""
-        most = self.replay.batches_at_once
+    def batches(self, count: int, *, streams: bool = False) -> Iterable[Batch]:
+        """On the learner's device. Of many, only a part is in memory at a time.
+
+        Where it `streams`, the first update can begin while the others' batches are still being gathered.
+        """
+        most, sample = self.replay.batches_at_once, self.replay.stream if streams else self.replay.sample
         if 0 < count <= most and self.replay_device == self.device:
-            return self.replay.sample(count)
-        parts = (self.replay.sample(min(count - done, most)) for done in range(0, count, most))
+            return sample(count)
+        parts = (sample(min(count - done, most)) for done in range(0, count, most))
         return (to_device(batch, self.device) for batch in chain.from_iterable(parts))
 
     def hand_back_errors(self, batch: Batch, terms: Terms) -> None:
