@@ -79,9 +79,9 @@ def test_a_started_call_runs_while_the_caller_holds_pythons_lock():
 
 
 def test_started_calls_keep_their_order_and_their_bits_on_any_number_of_threads():
-    inputs, results = torch.randn(300, 96, 96, generator=torch.Generator().manual_seed(0)) / 8, []
+    inputs, results = torch.randn(300, 128, 128, generator=torch.Generator().manual_seed(0)) / 8, []
     for threads in (1, 2, 5):
-        results.append(torch.eye(96))
+        results.append(torch.eye(128))
         function = compiled(heavy(results[-1]), threads=threads)
         for x in inputs:
             function.start(x)
@@ -92,11 +92,11 @@ def test_started_calls_keep_their_order_and_their_bits_on_any_number_of_threads(
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_the_child_of_a_fork_needs_no_thread_of_its_parent():
-    state = torch.eye(96)
+    state = torch.eye(128)
     function = compiled(heavy(state), threads=2)
-    function(torch.eye(96))
+    function(torch.eye(128))
     if not (child := os.fork()):
-        function.start(torch.zeros(96, 96))
+        function.start(torch.zeros(128, 128))
         function.accelerator.wait()
         os._exit(int(state.numpy().any()))
     assert os.waitpid(child, 0)[1] == 0

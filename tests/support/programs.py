@@ -6,6 +6,7 @@
 import math
 import random
 import sys
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
@@ -141,7 +142,9 @@ def check(seed):
     function, inputs = random_function(seed)
     states = [torch.linspace(-1, 1, len(inputs[1])) for _ in range(3)]
     traced = [trace(lambda *given, state=state: function(state, *given), tuple(inputs)) for state in states[1:]]
-    alone, shared = (Program(each, toolchain()) for each in traced)
+    alone = Program(traced[0], toolchain())
+    with patch("supple.accel.emit.WORTH_THREADS", 1024), patch("supple.accel.link.WORTH_THREADS", 1024):
+        shared = Program(traced[1], toolchain())
     team = Team(toolchain(), 3)
     for _ in range(2):
         expected, got = function(states[0], *inputs), alone.run(inputs, None)

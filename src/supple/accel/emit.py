@@ -13,7 +13,7 @@ from supple.accel.ir import C_TYPES, Expr, Loop, View, common_shape
 from supple.accel.optimize import Kernel
 
 SHORT_AXIS = 8  # a shorter one does not fill a vector
-WORTH_THREADS = 8192  # entries
+WORTH_THREADS = 30_000  # entries
 LONGEST_KEPT_ROW = 1024  # whose terms are kept on the stack, to be summed
 BLOCK = 256  # entries of a flat loop that count as a row
 

@@ -125,7 +125,7 @@ class _Tracer(TorchDispatchMode):
                     return result
         if kind == "changes":
             return self._change(name, operation, args, kwargs)
-        result = _blank_product(*args) if name == "bmm" and len(args) == 2 else operation(*args, **kwargs)
+        result = operation(*args, **kwargs)
         memory = {tensor.untyped_storage() for tensor in _tensors((args, kwargs))}
         new = [tensor for tensor in _tensors(result) if tensor.untyped_storage() not in memory]
         for tensor in new:
@@ -192,12 +192,6 @@ class _Tracer(TorchDispatchMode):
         parts = result if isinstance(result, list | tuple) else [result]
         results = [exact_view(self.buffer_of, part) if isinstance(part, Tensor) else None for part in parts]
         return TorchCall(operation, arguments, results, reads, [view for view in results if view is not None])
-
-
-def _blank_product(a: Tensor, b: Tensor) -> Tensor:
-    """Nothing reads its values, and computing them would load PyTorch's matrix library for nothing."""
-    fits = a.ndim == b.ndim == 3 and a.shape[::2] == b.shape[:2] and a.dtype == b.dtype
-    return a.new_zeros(*a.shape[:2], b.shape[2]) if fits else torch.bmm(a, b)
 
 
 def _draw_like(like: Tensor, operation: Any, args: Any, kwargs: Any) -> Tensor:
