@@ -14,6 +14,7 @@ from unittest import mock
 import tyro
 
 import supple
+from supple.accel import Compiled
 from supple.accel.program import Team
 from supple.collect.episodes import Episodes
 from supple.collect.local import Local
@@ -27,7 +28,7 @@ PHASES = {
     "acting": [(Local, "act")],
     "stepping the environments": [(Copies, "step")],
     "storing": [(Trainer, "record"), (Episodes, "add")],
-    "sampling": [(Trainer, "batches")],
+    "sampling": [(Trainer, "batches"), (Compiled, "__call__")],
     "preparing updates": [(Updater, "start")],
     "helping with updates, or waiting": [(Team, "wait")],
     "evaluating and logging": [(Loop, "do_what_is_due")],

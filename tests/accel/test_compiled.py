@@ -90,6 +90,19 @@ def test_started_calls_keep_their_order_and_their_bits_on_any_number_of_threads(
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+def test_another_function_does_not_wait_for_the_started_calls(monkeypatch):
+    started, eye = compiled(heavy(torch.eye(128)), threads=2), torch.eye(128)
+    other, teams = started.accelerator.compile(lambda x: x @ x, "It"), []
+    other(eye), started(eye)
+    (program,) = other.programs.values()
+    monkeypatch.setattr(program, "run_in_c", lambda team, *_: teams.append(team is not None))
+    started.start(eye)
+    other(eye)
+    started.accelerator.wait()
+    other(eye)
+    assert teams == [False, True]  # a team finishes its queue before anything else
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_the_child_of_a_fork_needs_no_thread_of_its_parent():
     state = torch.eye(128)

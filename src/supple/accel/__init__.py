@@ -123,7 +123,8 @@ class Compiled:
         program = self._program(arguments, tensors) if self.is_on else None
         if program is None:
             return self._eagerly(arguments)
-        return program.returned(iter(program.run(tensors, self.accelerator.team)))
+        team = None if self.accelerator.in_flight else self.accelerator.team  # it would have to finish those first
+        return program.returned(iter(program.run(tensors, team)))
 
     def start(self, *arguments: Any) -> Any:
         """A call that may go on, on another thread, until `Accelerator.wait`. Only then do its results hold."""
