@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import gymnasium
 import tyro
 
 import supple
@@ -15,7 +16,11 @@ from benchmarks.learning import store
 from benchmarks.tasks import Tank
 
 RESULTS = Path(__file__).parent / "results" / "tuning.json"
-TASKS = {"Tank": (Tank, 2500), "Reacher": ("Reacher-v5", 12_000)}  # the environment, and a trial's steps
+TASKS = {  # the environment, and a trial's steps
+    "Tank": (Tank, 2500),
+    "Reacher": ("Reacher-v5", 12_000),
+    "MountainCar": (lambda: gymnasium.make("MountainCarContinuous-v0"), 15_000),  # as a user's own: one copy
+}
 
 
 def main(tasks: tuple[str, ...] = tuple(TASKS), /, minutes: float = 15):
