@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from torch import Tensor
 
 from supple.config import Config
-from supple.data import FORBIDDEN, Obs, Step, derive_seed
+from supple.data import FORBIDDEN, LARGEST_VALUE, Obs, Step, derive_seed
 from supple.diagnose import models, signs
 from supple.diagnose.experience import Columns, Ending, Experience, action_parts, is_continuous, joined
 from supple.diagnose.findings import Finding, finding, listed
@@ -26,7 +26,7 @@ TWIN_SEEDS, TWIN_STEPS, FEWEST_TWIN_STEPS = 2, 200, 50
 GENTLE_STEPS, GENTLE = 300, 0.003
 LONGEST_HOLD, SHRINK = 8, 4
 MOST_ENVS, FEWEST_STEPS = 16, 200  # those of a batched simulator that are looked at
-FAR, LARGEST = 1e3, 1e15
+FAR = 1e3
 
 Trace = list[tuple[Obs, Tensor]]
 
@@ -121,7 +121,7 @@ class Probe:
         *arrays, real = (np.concatenate(np.stack(field, 1)) for field in zip(*rows, strict=True))
         arrays[1] = self.actions.from_env(torch.from_numpy(arrays[1])).numpy()
         seen = Experience(self.columns, *arrays)
-        is_sound = (np.abs(np.column_stack([seen.obs, seen.next_obs, seen.reward])) < LARGEST).all(1)
+        is_sound = (np.abs(np.column_stack([seen.obs, seen.next_obs, seen.reward])) < LARGEST_VALUE).all(1)
         self.unsound += int((real & ~is_sound).sum())
         return seen.only(real & is_sound), endings, int(ages.max())
 

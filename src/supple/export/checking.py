@@ -101,8 +101,7 @@ def _plausible_observations(encoder: Encoder, rows: int, random: Random) -> Obs:
         if group.kind == "image":
             x = random.integers(256, rows, *group.shape)
         elif group.kind == "discrete":
-            choices = np.asarray(group.space.nvec if hasattr(group.space, "nvec") else group.space.n, np.int64)
-            x = random.integers(2**31, rows, *group.shape) % torch.tensor(choices) + torch.tensor(
+            x = random.integers(2**31, rows, *group.shape) % torch.tensor(group.counts) + torch.tensor(
                 group.space.start.astype(np.int64)
             )
         else:

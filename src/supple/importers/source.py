@@ -9,7 +9,7 @@ from supple.config.tree import Tree
 
 Tensors = dict[str, Tensor]
 Moments = dict[str, Tensors]
-"""Adam's `step`, `exp_avg` and `exp_avg_sq` by weight, as a optimizer loads them."""
+"""Adam's `step`, `exp_avg` and `exp_avg_sq` by weight, as an optimiser loads them."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Source:
     actor: Net
     critic: Net
     target_critic: Tensors
-    moments: dict[str, Moments]  # by optimizer
+    moments: dict[str, Moments]  # by optimiser
     action_shape: tuple[int, ...]
     action_bounds: tuple[list[float], list[float]] | None  # what −1 and 1 stand for, if the file tells
     observation_space: gymnasium.Space | None  # for an import with no environment, if the file tells

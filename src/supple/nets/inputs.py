@@ -65,7 +65,7 @@ def flat_size(group: Group) -> int:
 
 
 def _choices(group: Group) -> list[int]:
-    return np.ravel(group.space.nvec if hasattr(group.space, "nvec") else group.space.n).tolist()
+    return group.counts.ravel().tolist()
 
 
 def _one_hot(x: Tensor, group: Group) -> Tensor:

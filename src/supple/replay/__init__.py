@@ -95,7 +95,7 @@ class Replay:
             raise SettingError("A mirror cannot map the environment's action masks. Leave out `symmetry`.")
         self.buffer.keep_masks(size)
         self.demonstrations.buffer.keep_masks(size)
-        self._compiled.programs = {}
+        self._compiled.forget()
 
     def add(self, transition: Transition, envs: slice | None = None) -> None:
         """A step of all environments, or of those in `envs`."""
@@ -113,7 +113,8 @@ class Replay:
 
     def set_demo_fraction(self, fraction: float) -> Tensor:
         """Returns, for each row of a batch from now on, whether it is no demonstration."""
-        self.demo_fraction, self._compiled.programs = fraction, {}
+        self.demo_fraction = fraction
+        self._compiled.forget()
         is_own = torch.arange(self.samples) < self.samples - round(fraction * self.samples)
         return is_own.repeat_interleave(self.length).repeat(1 + len(self.symmetry.mirrors) if self.symmetry else 1)
 

@@ -138,12 +138,17 @@ class Group:
         low, high = self.levels
         return ((image.float() - low) * (255 / (high - low)) + 0.5).nan_to_num(0.0).clamp(0, 255).to(torch.uint8)
 
+    @property
+    def counts(self) -> np.ndarray:
+        """How many values each entry of a discrete group may take."""
+        return np.asarray(self.space.n if isinstance(self.space, spaces.Discrete) else self.space.nvec, np.int64)
+
     @cached_property
     def _ends(self) -> tuple[Any, Any]:
         """The lowest and highest discrete value."""
         if not self.shape:
-            return int(self.space.start), int(self.space.start) + int(np.sum(_counts(self.space))) - 1
-        return self.space.start.astype(np.int64), self.space.start.astype(np.int64) + _counts(self.space) - 1
+            return int(self.space.start), int(self.space.start) + int(self.counts.sum()) - 1
+        return self.space.start.astype(np.int64), self.space.start.astype(np.int64) + self.counts - 1
 
     def _are_choices(self, values: Any) -> bool:
         low, high = self._ends
@@ -191,10 +196,6 @@ class Group:
                         raise SpaceError(f"An item of {self.name!r} has the value {value}, outside {leaf.space}.")
                 padded[row, column], mask[row, column] = np.asarray(spaces.flatten(item_space, item)), True
         return {self.name: torch.from_numpy(padded), self.mask_name: torch.from_numpy(mask)}
-
-
-def _counts(space: Any) -> np.ndarray:
-    return np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
 
 
 def _in_own_type(values: Any) -> Tensor:
