@@ -26,7 +26,8 @@ def sprint(task: Task) -> Config:
     """The least wall-clock time to a good policy."""
     network = {"norm": "rms", "lr": 1.5e-3, "betas": (0.9, 0.99)}
     return Config(
-        n_step=2,
+        n_step="auto",
+        final_gamma="auto",
         tau=0.02,
         batch_size=128,
         updates_per_step=0.25,
@@ -45,8 +46,9 @@ def sprint(task: Task) -> Config:
             "log_std_bounds": (-5, 1),
             "log_std_squash": True,
             "average": 0.02,
+            "reduction": "auto",
         },
-        critic={**network, "hidden": (128, 128)},
+        critic={**network, "hidden": (128, 128), "target_rule": "auto"},
         temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         exploration={"warmup_std": 0.5, "noise": _searching(task)},

@@ -62,6 +62,25 @@ def test_compiled_and_captured_updates_equal_eager_ones(device, stage, recipe):
         assert (weights(eager)[name] - before[name]).abs().max() > 1e-3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("envs", "settings", "device"),
+    [
+        (16, {}, "cpu"),
+        (1, {"recipe": "frugal"}, "cpu"),
+        (128, {}, "cuda"),
+        (16, {"recipe": "fast_sac"}, "cuda"),
+        (16, {"critic.hidden": (1024, 1024)}, "cuda"),
+        (16, {"precision": "bf16"}, "cuda"),
+        (16, {"compile": False}, "cuda"),
+        (16, {"device": "cuda"}, "cuda"),
+    ],
+)
+def test_auto_leaves_small_networks_on_the_cpu(envs, settings, device):
+    agent = supple.Agent(supple.Spaces(sim.PAIR, sim.UNIT, envs), **settings)
+    assert agent.policy.device.type == device
+
+
 @contextmanager
 def syncs_raise():
     torch.cuda.set_sync_debug_mode("error")

@@ -4,6 +4,7 @@ The function is traced once, gradients and in-place changes included, into a fla
 fake tensors, so a read-back fails loudly: a graph cannot break, and it has no guards that could recompile it.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -28,7 +29,9 @@ class Graphs:
         form = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))
         if self.is_on and form not in self.runners:
             try:
-                self.runners[form] = self._build(arguments)
+                with warnings.catch_warnings():  # its advice to give up precision, which is `precision`'s to decide
+                    warnings.filterwarnings("ignore", "TensorFloat32|\\s*Online softmax")
+                    self.runners[form] = self._build(arguments)
             except RuntimeError as error:
                 self.is_on = False
                 self.accelerator.fall_back(self.what, f"compiling it failed ({error!s:.500}).")

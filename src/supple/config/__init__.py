@@ -47,6 +47,7 @@ from supple.user_code import import_path
 
 __all__ = [
     "OBJECT",
+    "USUAL_N_STEP",
     "Actor",
     "Config",
     "Critic",
@@ -64,6 +65,7 @@ __all__ = [
     "takes_list",
 ]
 
+USUAL_N_STEP = 2  # what `auto` stands for until it is measured, and where it cannot be
 _Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(as_number)]
 
 
@@ -140,7 +142,7 @@ class Config(Section):
     init_from: Text | None = None
     """A run, checkpoint or policy whose weights to start from."""
     device: Annotated[str, Fact.PICKS_THE_MACHINE, Fact.MAY_DIFFER_BY_RANK] = "auto"
-    """The learner's device: `auto`, `cpu`, `cuda`, `cuda:1` and so on."""
+    """The learner's device: `cpu`, `cuda`, `cuda:1` and so on. `auto` takes a GPU unless the networks are small."""
     threads: Annotated[Few | Literal["auto"], Fact.PICKS_THE_MACHINE, Fact.MAY_DIFFER_BY_RANK] = "auto"
     """CPU threads for the update. With `auto`, they stand aside when other work wants the cores."""
     compile: Annotated[bool | Literal["auto"], Fact.PICKS_THE_MACHINE, Fact.IN_POLICY] = "auto"
@@ -176,8 +178,10 @@ class Config(Section):
 
     gamma: Fraction = 0.99
     """Discount."""
-    n_step: Few = 1
-    """Steps of reward in each backup."""
+    final_gamma: Fraction | Literal["auto"] | None = None
+    """The discount moves to this over 100,000 steps. `auto`: a longer horizon, where observations change slowly."""
+    n_step: Few | Literal["auto"] = 1
+    """Steps of reward in each backup. `auto` is 1 to 4, by how fast observations change during warm-up."""
     tau: Fraction = 0.005
     """How far targets move: θ′ ← θ′ + τ(θ − θ′)."""
     batch_size: Annotated[int, Field(ge=1, le=2**22), BeforeValidator(as_number)] = 256

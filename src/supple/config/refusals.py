@@ -84,8 +84,8 @@ REFUSALS: list[tuple[Callable[[Config, Situation], object], str]] = [
         "`critic.subset` cannot be larger than `critic.count`.",
     ),
     (
-        lambda c, env: c.critic.discount_heads > 1 and c.gamma in (0, 1),
-        "Several `critic.discount_heads` need a `gamma` between 0 and 1.",
+        lambda c, env: c.critic.discount_heads > 1 and {c.gamma, c.final_gamma} & {0, 1},
+        "Several `critic.discount_heads` need a `gamma`, and any `final_gamma`, between 0 and 1.",
     ),
     (
         lambda c, env: c.critic.dropout and c.critic.network is not None,

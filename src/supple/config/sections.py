@@ -94,8 +94,8 @@ class Actor(Network):
     """Clamp the mean to ± this before the tanh."""
     zero_head: bool = False
     """Start the last layer at zero."""
-    reduction: Literal["min", "mean", "first"] = "min"
-    """Which value of the critics the actor maximises."""
+    reduction: Literal["min", "mean", "first", "auto"] = "min"
+    """Which value of the critics the actor maximises. `auto` is `mean` in a slow task that cannot fail, else `min`."""
     target: bool = False
     """Take the backup's next action from a target actor."""
     target_noise: NonNegative = 0.0
@@ -119,8 +119,8 @@ class Critic(Network):
     """Number of atoms or quantiles. Unset: 101 atoms, or 25 quantiles."""
     support: Annotated[tuple[Number, Number] | None, Fact.GIVES_WEIGHTS_MEANING] = None
     """The categorical head's lowest and highest value. Unset: ±5, with rewards scaled to fit."""
-    target_rule: Literal["min", "subset", "own", "mean", "truncated"] = "min"
-    """The target: the lowest critic, the lowest of a random subset, each its own, the mean, or pooled quantiles."""
+    target_rule: Literal["min", "subset", "own", "mean", "truncated", "auto"] = "min"
+    """The lowest critic, the lowest of a random subset, each its own, the mean, pooled quantiles, or `auto` as above."""
     subset: Few = 2
     """Size of the random subset."""
     drop: Steps = 2

@@ -15,13 +15,13 @@ DOUBTFUL, WRONG = 1.0, 2.0  # the excess, over the size of the rewards that foll
 
 
 def value_overestimated(
-    learner: Learner, buffer: ReplayBuffer, slots: np.ndarray, opens: np.ndarray, bonus: float
+    learner: Learner, buffer: ReplayBuffer, slots: np.ndarray, opens: np.ndarray, bonus: float, gamma: float
 ) -> Iterator[Finding]:
     """`slots` are the newest transitions, and `bonus` the most that entropy has lately added to a step's reward.
 
     Where a segment stops without a termination, its remaining rewards are taken to be like its own.
     """
-    index, gamma = torch.from_numpy(slots).to(buffer.device), learner.config.gamma
+    index = torch.from_numpy(slots).to(buffer.device)
     reward, terminated = buffer.reward[index].cpu().numpy(), buffer.terminated[index].cpu().numpy()
     starts = np.linspace(0, len(slots) - 1, SAMPLES).astype(int)
     ends = np.r_[np.flatnonzero(opens)[1:], len(slots)][np.cumsum(opens)[starts] - 1]

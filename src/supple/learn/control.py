@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from supple.config import Config
+from supple.config import USUAL_N_STEP, Config
 from supple.data import CONTROL, Batch
 from supple.nets.actors import Actor
 from supple.nets.recurrent import latest
@@ -27,7 +27,8 @@ def with_tracking_bonus(actor: Actor, batch: Batch, config: Config) -> Batch:
     is_steady = (jump <= JUMP * jump.mean(0) + NEAR * usual).all(-1)
     batch = batch._replace(weight=batch.weight * is_steady)
     missed = (error / (error + NEAR * usual)).mean(-1, keepdim=True)
-    horizon = 1 / max(1 - config.gamma ** (config.n_step * config.action_repeat), 1 / LONGEST_HORIZON)
+    n_step = USUAL_N_STEP if config.n_step == "auto" else config.n_step
+    horizon = 1 / max(1 - config.gamma ** (n_step * config.action_repeat), 1 / LONGEST_HORIZON)
     reward, weight = batch.reward, batch.weight[:, None]
     size = ((reward - (reward * weight).mean(0)).abs() * weight).mean(0)
     return batch._replace(

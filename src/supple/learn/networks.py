@@ -50,8 +50,7 @@ class Learner(nn.Module):
         self.temperature = Temperature(config.temperature, self.actions)
         self.reward_scale = RewardScale(config)
         self.anchor: Anchor | None = None  # from the first `pretrain` on
-        self.target_rule = target_rules.target_rule(config.critic)
-        self.actor_reduction = target_rules.ACTOR_REDUCTIONS[config.actor.reduction]
+        self.choose_rules(auto="min")
         self.to(device)
 
         has_recurrence = any(isinstance(module, nn.RNNBase) for module in self.modules())
@@ -90,6 +89,12 @@ class Learner(nn.Module):
             for name, _ in module.named_parameters(prefix)
         }
         return make_optimizer(trained_weights(net), settings, lr_factors, self.half_type == torch.float16)
+
+    def choose_rules(self, auto: str) -> None:
+        """With `auto` in the place of that word. A compiled update keeps those that it was traced with."""
+        reduction = self.config.actor.reduction
+        self.target_rule = target_rules.target_rule(self.config.critic, auto)
+        self.actor_reduction = target_rules.ACTOR_REDUCTIONS[auto if reduction == "auto" else reduction]
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Only the networks' products are cast: they return float32, and so targets and losses are float32."""

@@ -41,7 +41,7 @@ def truncated(atoms: Tensor, means: Tensor, noise: Tensor | None, drop: int) -> 
     return pool[:, None, ..., : critics * (quantiles - drop)]
 
 
-def target_rule(settings: Critic) -> TargetRule:
+def target_rule(settings: Critic, auto: str) -> TargetRule:
     rules: dict[str, TargetRule] = {
         "min": lowest,
         "subset": partial(lowest_of_subset, size=settings.subset),
@@ -49,7 +49,7 @@ def target_rule(settings: Critic) -> TargetRule:
         "mean": mean,
         "truncated": partial(truncated, drop=settings.drop),
     }
-    return rules[settings.target_rule]
+    return rules[auto if settings.target_rule == "auto" else settings.target_rule]
 
 
 ACTOR_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {  # [K, C, B, H] to [K, B, H]

@@ -111,6 +111,13 @@ class Replay:
         following = control.see(control.remember(control.tick(record), action), successor)
         return obs | {CONTROL: record}, successor | {CONTROL: following}
 
+    def set_backup(self, n_step: int, gamma: float) -> None:
+        span = self._batches.span
+        for batches in (self._batches, self.demonstrations.batches):
+            batches.set_backup(n_step, gamma)
+        if self._batches.span != span:
+            self._compiled.forget()
+
     def set_demo_fraction(self, fraction: float) -> Tensor:
         """Returns, for each row of a batch from now on, whether it is no demonstration."""
         self.demo_fraction = fraction

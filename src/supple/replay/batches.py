@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from supple.config import Config
-from supple.data import CONTROL, HISTORY_MASK, PREVIOUS_ACTION, ROWS, Batch, Obs, take, where_rows
+from supple.config import USUAL_N_STEP, Config
+from supple.data import CONTROL, HISTORY_MASK, PREVIOUS_ACTION, ROWS, Batch, Obs, take, to_device, where_rows
 from supple.maths.returns import head_discounts, n_step_return
 from supple.replay.buffer import ReplayBuffer
 
@@ -14,11 +14,19 @@ Outcomes = tuple[Tensor, Tensor, Tensor]  # [..., n_step]: rewards, terminations
 class Batches:
     def __init__(self, buffer: ReplayBuffer, config: Config) -> None:
         self.buffer, self.config = buffer, config
-        self.span = config.n_step * config.action_repeat  # steps of a backup
-        gammas = head_discounts(config.gamma, config.critic.discount_heads, config.critic.hyperbolic_k)
-        self.powers = torch.tensor([[gamma**j for gamma in gammas] for j in range(self.span + 1)], device=buffer.device)
-        longest = config.history + config.recurrent.burn_in + config.recurrent.length + self.span
-        self.offsets = torch.arange(longest, device=buffer.device)
+        self.span = 0  # steps of a backup
+        self.set_backup(USUAL_N_STEP if config.n_step == "auto" else config.n_step, config.gamma)
+
+    def set_backup(self, n_step: int, gamma: float) -> None:
+        """While `n_step` stays, the tensors change only in place."""
+        config, device, span = self.config, self.buffer.device, n_step * self.config.action_repeat
+        gammas = head_discounts(gamma, config.critic.discount_heads, config.critic.hyperbolic_k)
+        powers = [[gamma**j for gamma in gammas] for j in range(span + 1)]
+        if span != self.span:
+            self.span, self.powers = span, torch.empty(span + 1, len(gammas), dtype=torch.float32, device=device)
+            longest = config.history + config.recurrent.burn_in + config.recurrent.length + span
+            self.offsets = torch.arange(longest, device=device)
+        self.powers.copy_(to_device(torch.tensor(powers, dtype=torch.float32), device))
 
     def at(self, row: Tensor, env: Tensor) -> Batch:
         """The transitions at these rows, or with memory the sequences that start there."""

@@ -27,7 +27,7 @@ def default_space(config: Config, asked: Mapping[str, Any]) -> Space:
 
     space: dict[str, Any] = {
         "gamma": sorted({0.9, 0.95, 0.98, 0.99, 0.995, 0.999, config.gamma}),
-        "n_step": sorted({1, 3, 5, 10, config.n_step}),
+        "n_step": list(dict.fromkeys([1, 3, 5, 10, config.n_step])),
         **around("actor.lr", 1 / 3, 2),
         **around("critic.lr", 1 / 3, 2),
         **around("tau", 1 / 4, 2.5, most=1),

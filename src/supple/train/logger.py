@@ -93,6 +93,7 @@ class Logger:
         self.settle_episodes()
         updater.check_divergence()
         metrics = self.callbacks.take_metrics() | self.episodes.take_metrics() | updater.metrics(step)
+        metrics |= self.trainer.adaptation.metrics()
         own = (metrics | self.source.take_metrics(), list(self.episodes.scored))
         rows, returns = zip(*self.ranks.gather(own), strict=True)
         if not self.config.eval_every and (score := self._training_score(returns)):

@@ -21,7 +21,7 @@ from supple.distributed import Ranks
 from supple.envs.adapter import Adapter
 from supple.envs.sources import POOL, is_instance, is_shipped_id, open_env
 from supple.errors import EnvError, FileError, SettingError, warn
-from supple.learn.updater import why_eager
+from supple.learn.updater import uses_user_code, why_eager
 from supple.machine import Machine, resolve_machine, reuse_machine
 from supple.paths import user_path
 from supple.recipes import DEFAULT, Task, find_recipe
@@ -82,6 +82,8 @@ def _outdated(base: Tree, changed: Tree, env: Any) -> list[str]:
         names += [] if is_shipped_id(env) else [*settings_that(Fact.SUITS_ONE_ENV), "eval_every"]
     for derived, source in (("schedule_steps", "steps"), ("random_steps", "learning_starts")):
         names += [derived] if base[derived] == base[source] != changed[source] else []
+    if base["final_gamma"] == "auto" and base["gamma"] != changed["gamma"]:
+        names += ["final_gamma"]
     if isinstance(changed["critic"], dict) and base["critic"]["head"] != changed["critic"]["head"]:
         names += ["critic.atoms", "critic.support"]
     return names
@@ -117,8 +119,8 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
         task = Task(
             spaces.num_envs * ranks.size, not actions.continuous, has_images, half_range, actions.masks.size > 0
         )
-        config = recipe.build(task)
-        config = override(config, asked | {"recipe": name})
+        by_hand = {"final_gamma": None} if "gamma" in asked else {}  # a discount that the user gives stays as it is
+        config = override(recipe.build(task), by_hand | asked | {"recipe": name})
         return _finish(config, env, envs, spaces, is_shipped, eval_env, ranks, adapts="env" in asked)
     except BaseException:
         if envs is not None:
@@ -165,6 +167,8 @@ def stored_setup(
     decided = settings_that(Fact.IS_DECIDED_ONCE)
     asked = {name: value for name, value in asked.items() if value is not None or name not in decided}
     config = from_stored(stored, asked | ({} if env is None else {"env": None}), trust_code=trust_code)
+    if config.gamma != before.gamma and before.final_gamma == config.final_gamma == "auto":
+        config = override(config, {"final_gamma": asked.get("final_gamma")})
     check_same_meaning(stored_spaces, before, config)
     is_other = env is not None and before.env != (None if is_instance(env) else import_path(env))
     if is_other and not is_shipped_id(env):
@@ -307,13 +311,23 @@ def _finish(
 
 def _machine(config: Config, spaces: Spaces, ranks: Ranks, stored: tuple[Machine, Config] | None) -> Machine:
     eager_because = partial(why_eager, config, spaces, ranks.size)
+    placed = config.model_copy(update={"device": "cpu"}) if _is_faster_on_cpu(config, spaces, ranks) else config
     if stored is None:
-        return resolve_machine(config, eager_because)
+        return resolve_machine(placed, eager_because)
     machine, before = stored
     if ranks.size > 1:  # the stored device is rank 0's
         machine = replace(machine, device=torch.device(machine.device).type)
     changed = {name for name in settings_that(Fact.PICKS_THE_MACHINE) if getattr(config, name) != getattr(before, name)}
-    return reuse_machine(config, eager_because, machine, changed)
+    return reuse_machine(placed, eager_because, machine, changed)
+
+
+def _is_faster_on_cpu(config: Config, spaces: Spaces, ranks: Ranks) -> bool:
+    """For a small update that runs as C, where nothing that the user gave suggests a GPU."""
+    is_free = config.device == "auto" and config.replay.device is None and config.precision in ("float32", "auto")
+    if not is_free or not config.compile or uses_user_code(config):
+        return False
+    is_small = sizes.is_small(config, Groups.stored(spaces.observation_space, config), spaces.num_envs)
+    return is_small and why_eager(config, spaces, ranks.size, torch.device("cpu")) is None
 
 
 def _adapt_or_refuse(adapts: bool, problem: str, cure: str) -> None:

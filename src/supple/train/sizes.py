@@ -1,4 +1,4 @@
-"""Settings whose networks, batches or workers cannot fit. The estimates are low, so as to let through what fits."""
+"""How large a run is: too large to fit, or too small for a GPU. Estimates are low, to let through what fits."""
 
 import math
 from itertools import pairwise
@@ -14,6 +14,8 @@ COPIES_OF_A_WEIGHT = 4  # itself, its gradient and Adam's two moments
 # For each sample. The peaks of `sac`, `sprint`, `tqc` and `frugal` on a CPU lie above these, by up to 70%.
 COPIES_OF_A_UNIT, COPIES_OF_A_NORMALISED_UNIT, COPIES_OF_A_PAIR_OF_QUANTILES = 1.5, 3.5, 4
 WORKER = 10**8  # bytes that PyTorch takes in each process
+SMALL_UPDATE = 5 * 10**7  # samples times weights. Below, a GPU spends longer on launching than a CPU on the work
+FEW_ENVS = 64  # a simulator on a GPU has more
 
 
 def refuse_large_networks(config: Config, groups: Groups, device: torch.device) -> None:
@@ -47,6 +49,15 @@ def refuse_large_batches(config: Config, groups: Groups, ranks: int, device: tor
 def refuse_many_workers(config: Config) -> None:
     needed = 0 if config.cluster else config.workers * WORKER
     refuse_if_too_large(f"{config.workers:,} workers", needed, torch.device("cpu"), "Lower `workers`.")
+
+
+def is_small(config: Config, groups: Groups, envs: int) -> bool:
+    """Whether the CPU is the faster device. `python -m benchmarks.devices` shows where that ends."""
+    if envs > FEW_ENVS or any(group.kind == "image" for group in groups):
+        return False
+    inputs, (actor, critic) = config.history * sum(math.prod(group.shape) for group in groups), _widths(config)
+    weights = _products([inputs, *actor]) + config.critic.count * _products([inputs, *critic])
+    return config.batch_size * weights < SMALL_UPDATE
 
 
 def _widths(config: Config) -> tuple[list[int], list[int]]:

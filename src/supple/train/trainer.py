@@ -24,6 +24,7 @@ from supple.nets.control import Control
 from supple.policy import Policy
 from supple.replay import Replay
 from supple.spaces import ActionMap, Groups, Spaces
+from supple.train.adaptation import Adaptation
 
 ROUTINE_FP16_SKIPS = 8  # in a row: that is how the loss scale finds its level
 UNMASKED_DEMONSTRATIONS = (
@@ -70,6 +71,7 @@ class Trainer:
             self.groups, replay_actions, spaces.num_envs, own, self.replay_device, accelerator, control
         )
 
+        self.adaptation = Adaptation(config, self.learner, self.replay, ranks)
         self.has_masks = False  # whether any step has come with one
         self.soundness = Soundness(self.groups)
         self.scales_rewards = config.reward_scale == "auto" and config.critic.learn
@@ -156,7 +158,7 @@ class Trainer:
 
     def _add_to_return(self, reward: Tensor, terminated: Tensor, real: Tensor, envs: slice | None) -> Tensor:
         before = self.running_return if envs is None else self.running_return[envs]
-        running = torch.where(real, torch.add(reward, before, alpha=self.config.gamma), before)
+        running = torch.where(real, torch.addcmul(reward, before, self.adaptation.discount), before)
         before.copy_(running * ~terminated)  # a time limit does not end the return that the critic has to hold
         return running
 
@@ -194,6 +196,8 @@ class Trainer:
 
         Where it `streams`, the first update can begin while the others' batches are still being gathered.
         """
+        if count:
+            self.adaptation.follow(self.clock.now)
         most, sample = self.replay.batches_at_once, self.replay.stream if streams else self.replay.sample
         if 0 < count <= most and self.replay_device == self.device:
             return sample(count)
@@ -222,6 +226,7 @@ class Trainer:
             "running_return": self.running_return.clone(),
             "updater": self.updater.state_dict(),
             "explorer": self.explorer.state_dict(),
+            "adaptation": self.adaptation.state_dict(),
             "sampler": self.replay.random.state_dict(),
             "predict": self.policy.random.state_dict(),
         }
@@ -230,6 +235,7 @@ class Trainer:
         self.updater.load_state_dict(state["updater"])
         self.clock.load_state_dict(state, self.updater.count)
         self.explorer.load_state_dict(state["explorer"])
+        self.adaptation.load_state_dict(state["adaptation"])
         self.replay.random.load_state_dict(state["sampler"])
         self.policy.random.load_state_dict(state["predict"])
         self.policy.step_count = self.clock.now

@@ -91,7 +91,8 @@ class Watch:
             severity: Severity = "warning" if len(endings) >= signs.FEWEST_EPISODES else "note"
             yield from signs.constant_reward(both, endings, severity)
         if self.trainer.updater.count >= PATIENCE and not learner.critic.encoder.carry.size:
-            yield from value_overestimated(learner, buffer, slots, opens, _entropy_bonus(table, learner))
+            bonus, gamma = _entropy_bonus(table, learner), self.trainer.adaptation.gamma
+            yield from value_overestimated(learner, buffer, slots, opens, bonus, gamma)
 
     def _of_the_start(self, seen: Experience, endings: list[Ending]) -> list[Finding]:
         if self.of_the_start is not None:

@@ -1,0 +1,74 @@
+"""Whole runs on the CPU and on CUDA, for `device="auto"` to choose by. `python -m benchmarks.devices [RECIPE ...]`
+
+The simulator is on the CPU, costs next to nothing, and has the sizes of Ant-v5. Each run starts from empty caches.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import torch
+import tyro
+
+import supple
+from supple.recipes import RECIPES
+
+RESULTS = Path(__file__).parent / "results" / "devices.json"
+OBSERVATIONS, ACTIONS = 105, 8
+
+
+class Noise:
+    def __init__(self, envs):
+        boxes = (gymnasium.spaces.Box(-1, 1, (size,), np.float32) for size in (OBSERVATIONS, ACTIONS))
+        self.spaces, self.envs, self.random = supple.Spaces(*boxes, envs), envs, np.random.default_rng(1)
+
+    def reset(self, seed=None):
+        return self.random.random((self.envs, OBSERVATIONS), np.float32)
+
+    def step(self, action):
+        obs, ended = self.reset(), self.random.random(self.envs) < 0.01
+        return obs, obs[:, 0], ended, np.zeros_like(ended), obs, {}
+
+
+def measure(recipe, device, seconds):
+    started = time.perf_counter()
+    agent = supple.Agent(Noise(RECIPES[recipe].copies), recipe, device=device, steps=10**6, eval_every=0)
+    stretch = max(round(40 / agent.config.updates_per_step), agent.config.num_envs)
+    agent.learn(agent.config.learning_starts + stretch)
+    warm, steps = time.perf_counter(), 0
+    while time.perf_counter() - warm < seconds:
+        agent.learn(stretch)
+        steps, stretch = steps + stretch, 2 * stretch
+    return {"start_s": round(warm - started, 1), "steps_per_s": round(steps / (time.perf_counter() - warm))}
+
+
+def main(
+    recipes: tuple[str, ...] = ("sprint", "frugal", "sac", "tqc", "fast_sac"),
+    /,
+    seconds: float = 2,
+    only: str | None = None,
+    out: Path = RESULTS,
+):
+    """`only` measures one recipe on that device, in this process."""
+    if only:
+        return print(json.dumps(measure(recipes[0], only, seconds)))
+    results = {"card": torch.cuda.get_device_name(), "cores": os.cpu_count(), "torch": torch.__version__}
+    for recipe in recipes:
+        for device in ("cpu", "cuda"):
+            with tempfile.TemporaryDirectory() as cache:
+                caches = {"SUPPLE_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
+                command = [sys.executable, "-m", __spec__.name, recipe, "--seconds", str(seconds), "--only", device]
+                figures = json.loads(subprocess.check_output(command, env=os.environ | caches))
+            results[f"{recipe}/{device}"] = figures
+            print(recipe, device, figures, flush=True)
+            out.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
