@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import takewhile
 from pathlib import Path
 
 import gymnasium
@@ -23,7 +24,8 @@ MEDIUM = {"Hopper-v5": 1200, "HalfCheetah-v5": 4500}
 STRETCH = 2000  # steps between looks at the policy that is to make the data
 ROWS, EPISODES, EVALUATION_SEED = 100_000, 10, 10**6
 CHECKS = (500, 1000, 2000, 3500, 5000, 7500, 10_000, 15_000, 20_000)  # updates
-NEAR = 0.95  # of a peer's best return: both sides' clocks stop there
+NEAR = 0.95  # of a return, which counts as having it
+LEARNERS = ("supple", "TD3PlusBC", "IQL")
 
 
 def generate(task):
@@ -108,25 +110,39 @@ def curve(task, policies):
 
 
 def print_table(results):
-    print("| Task | The data | Peer | Its best return | Its seconds | supple's | supple's return at its default |")
-    print("|---|---|---|---|---|---|---|")
+    """A learner's return is the mean of its last three checks, for a single one swings by half on Hopper."""
+
+    def final(run):
+        return round(np.mean([score for _, _, score in run["curve"][-3:]]))
+
+    def seconds_to_hold(run, target):
+        """The first check from which the return stays there."""
+        held = list(takewhile(lambda point: point[2] >= NEAR * target, reversed(run["curve"])))
+        return f"{held[-1][1]:.0f}" if held else "never"
+
+    print("| Task | Learner | Return | Best check | Seconds in all | Seconds to hold the better peer's return |")
+    print("|---|---|---|---|---|---|")
     for task in MEDIUM:
-        own = results.get(f"{task}/supple", {}).values()
-        for name in ("TD3PlusBC", "IQL"):
-            for run in results.get(f"{task}/{name}", {}).values():
-                best = max(score for _, _, score in run["curve"])
-                first, *ours = (
-                    next((f"{seconds:.1f}" for _, seconds, score in other["curve"] if score >= NEAR * best), "never")
-                    for other in (run, *own)
+        runs = {name: list(results.get(f"{task}/{name}", {}).values()) for name in LEARNERS}
+        target = max(map(final, runs["TD3PlusBC"] + runs["IQL"]), default=np.inf)
+        for name, own in ((name, own) for name, own in runs.items() if own):
+            rows = [
+                (
+                    f"{final(run):,}",
+                    f"{max(point[2] for point in run['curve']):,}",
+                    f"{run['curve'][-1][1]:.0f}",
+                    seconds_to_hold(run, target),
                 )
-                default = " / ".join(f"{other['curve'][CHECKS.index(10_000)][2]:,}" for other in own)
-                print(f"| {task} | {run['data']:,} | {name} | {best:,} | {first} | {' / '.join(ours)} | {default} |")
+                for run in own
+            ]
+            cells = " | ".join(map(" / ".join, zip(*rows, strict=True)))
+            print(f"| {task}, data {own[0]['data']:,} | {name} | {cells} |")
 
 
 def main(
     tasks: tuple[str, ...] = tuple(MEDIUM),
     /,
-    learners: tuple[str, ...] = ("supple", "TD3PlusBC", "IQL"),
+    learners: tuple[str, ...] = LEARNERS,
     seeds: tuple[int, ...] = (1, 2, 3),
     settings: str = "{}",
     out: Path = RESULTS,

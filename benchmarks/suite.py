@@ -125,7 +125,13 @@ def fresh_return(task, policy):
 def measure(task, seed, minutes):
     flags = ["--stop-at-return", task.target, "--steps", 10**8]
     with tempfile.TemporaryDirectory() as cache:
-        return train(task, seed, flags, 60 * minutes, SUPPLE_CACHE_DIR=cache)
+        return train(task, seed, flags, 60 * minutes, SUPPLE_CACHE_DIR=cache) | {"minutes": minutes}
+
+
+def is_settled(run, minutes):
+    """A run that was cut off is run again if there is now more time."""
+    limit = run and 60 * run.get("minutes", np.inf)
+    return bool(run) and (run["reached"] or run["seconds"] < limit or 60 * minutes <= limit)
 
 
 def try_candidate(task, seed, settings):
@@ -206,7 +212,7 @@ def main(
     for seed in () if table else seeds:
         for task in tasks:
             key = f"{candidate}/{task.name}" if candidate else task.name
-            if str(seed) not in stored(out).get(key, {}):
+            if not is_settled(stored(out).get(key, {}).get(str(seed)), minutes):
                 result = try_candidate(task, seed, settings) if candidate else measure(task, seed, minutes)
                 print(key, seed, result["fresh_return"], f"{result['seconds']} s", flush=True)
                 store(out, key, seed, result)

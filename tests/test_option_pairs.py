@@ -79,13 +79,14 @@ OPTIONS = {
     },
     "rule": {
         "recipes": {},
-        **{rule: {"critic.target_rule": rule} for rule in ("own", "mean", "subset")},
+        **{rule: {"critic.target_rule": rule} for rule in ("own", "mean", "subset", "auto")},
         "one": {"critic.count": 1},
     },
     "returns": {
         "one": {},
         "n-step": {"n_step": 3, "reward_scale": "auto"},
         "heads": {"critic.discount_heads": 2, "n_step": 2},
+        "measured": {"n_step": "auto", "final_gamma": 0.9, "actor.reduction": "auto"},
     },
     "optimiser": {
         "adam": {},

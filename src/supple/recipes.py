@@ -67,7 +67,7 @@ def frugal(task: Task) -> Config:
     """The best return for a number of steps, for slow simulators and hardware."""
     network = {"lr": 1e-3, "betas": (0.9, 0.99)}
     return Config(
-        n_step=2,
+        n_step="auto",
         tau=0.01,
         batch_size=128,
         learning_starts=2000,

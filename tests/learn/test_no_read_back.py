@@ -15,6 +15,7 @@ import supple
 from supple import machine
 from supple.data import Random, leaves
 from supple.learn.networks import Learner
+from supple.train import adaptation
 from tests.support import simulators as sim
 from tests.support.agents import tiny, trainer_of
 
@@ -63,6 +64,8 @@ def meta(monkeypatch):
     monkeypatch.setattr(machine, "_missing_compiler", lambda device: None)
     # Checking a mirror against the bounds reads them, once, as the agent is made.
     monkeypatch.setattr("supple.replay.augment._check_bounds", lambda *arguments: None)
+    # The settings that are `auto` read replay, once, before the first update.
+    monkeypatch.setattr(adaptation, "measure", lambda *arguments: adaptation.Measured(4, can_fail=False))
 
 
 def learn_on_meta(env, **settings):
@@ -117,7 +120,7 @@ class Products(TorchDispatchMode):
 
 def update_on_fake_tensors(**settings):
     """Returns the types of the critics' matrix products."""
-    trainer = trainer_of(tiny(sim.TensorEnv(), **settings).learn(9))
+    trainer = trainer_of(tiny(sim.TensorEnv(), **settings).learn(24))
     with FakeTensorMode(allow_non_fake_inputs=True), Products() as products:
         for batch in trainer.batches(2):
             trainer.updater(batch, trainer.clock.now)

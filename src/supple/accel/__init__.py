@@ -130,9 +130,11 @@ class Compiled:
         """A call that may go on, on another thread, until `Accelerator.wait`. Only then do its results hold."""
         tensors: list[Tensor] = []
         program, team = self._program(arguments, tensors) if self.is_on else None, self.accelerator.team
-        if program is None or team is None or not program.is_all_c:
+        if program is None:
+            return self._eagerly(arguments)
+        if team is None or not program.is_all_c:
             self.accelerator.wait()
-            return self(*arguments)
+            return program.returned(iter(program.run(tensors, team)))
         return program.returned(iter(program.start(tensors, team)))
 
     def in_parts(self, count: int, *arguments: Any) -> Any:

@@ -120,7 +120,7 @@ class Critic(Network):
     support: Annotated[tuple[Number, Number] | None, Fact.GIVES_WEIGHTS_MEANING] = None
     """The categorical head's lowest and highest value. Unset: ±5, with rewards scaled to fit."""
     target_rule: Literal["min", "subset", "own", "mean", "truncated", "auto"] = "min"
-    """The lowest critic, the lowest of a random subset, each its own, the mean, pooled quantiles, or `auto` as above."""
+    """The lowest critic, the lowest of a random subset, each its own, the mean, pooled quantiles; `auto` as above."""
     subset: Few = 2
     """Size of the random subset."""
     drop: Steps = 2

@@ -17,6 +17,7 @@ from supple.envs.sources import open_env
 from supple.errors import EnvError, SettingError, SpaceError
 from supple.machine import using_threads
 from supple.spaces import Groups
+from supple.spaces.actions import UnboundedError
 from supple.terminal import Forgiving
 
 SECONDS = 8.0
@@ -44,10 +45,10 @@ def _findings(envs: Adapter, config: Config, seconds: float) -> Iterator[Finding
         probe = Probe(envs, config, seconds)
         yield from probe.findings()
         may_take_any &= not probe.has_masks
+    except UnboundedError as error:  # no guess at the bounds is safe on hardware
+        yield Finding("bounds_too_wide", "error", too_wide(f"{error} No action was taken.").message)
+        return
     except (EnvError, SpaceError) as error:
-        if "no finite bounds" in str(error):  # no guess at them is safe on hardware
-            yield Finding("bounds_too_wide", "error", too_wide(f"{error} No action was taken.").message)
-            return
         yield finding("cannot_train", "error", str(error), "The other tests wait until that is mended.")
     if isinstance(envs, Copies) and may_take_any:  # it draws from the whole action space
         yield from gymnasiums_complaint(envs.env)

@@ -16,6 +16,10 @@ from supple.spaces.parts import LARGEST_WHOLE, Parts
 UNBOUNDED = 1e30  # simulators often write the largest float32 for "no bound"
 
 
+class UnboundedError(SpaceError):
+    """The actions have no finite bounds."""
+
+
 class ActionMap(nn.Module):
     """Inside the learner an action is a flat vector: `continuous` entries in [−1, 1], then each discrete one, one-hot.
 
@@ -155,7 +159,7 @@ def _checked_bounds(space: gymnasium.Space, bounds: tuple[Any, Any], is_whole: n
         ) from None
     if not (np.abs([low, high]) < np.where(is_whole, LARGEST_WHOLE, UNBOUNDED)).all():
         beyond = f", or whole numbers beyond ±{LARGEST_WHOLE:,}" if is_whole.any() else ""
-        raise SpaceError(
+        raise UnboundedError(
             f"The action space {space} has no finite bounds{beyond}, so supple cannot tell how large an action may be. "
             "Set `action_bounds`, for example action_bounds=(-1, 1) or --action-bounds -1 1."
         )

@@ -10,9 +10,10 @@ from supple.config import USUAL_N_STEP, Config
 from supple.distributed import Ranks
 from supple.learn.networks import Learner
 from supple.replay import Replay
+from supple.replay.buffer import ReplayBuffer
 from supple.replay.pace import forgetting
 
-FORGOTTEN = 0.5  # a backup lasts until the observations have lost this much of their correlation
+FORGOTTEN = 0.52  # a backup lasts while the observations have lost less of their correlation: about half
 LONGEST = 4  # steps. Longer returns carry too much of the exploration's noise
 GROWTH_STEPS, GROWTH_STAGES = 100_000, 100
 
@@ -21,22 +22,18 @@ class Measured(NamedTuple):
     steps: int = USUAL_N_STEP  # of a backup
     can_fail: bool = True
 
-    @property
-    def is_slow(self) -> bool:
-        return self.steps > USUAL_N_STEP
 
-
-def measure(replay: Replay, config: Config) -> Measured:
-    """It gives the usual values where the stored steps cannot tell, as before `pretrain` or with images alone.
+def measure(buffer: ReplayBuffer, config: Config) -> Measured:
+    """It gives the usual values where the stored steps cannot tell, as with images alone.
 
     So it does for the settings that read the two ends of a backup as neighbours, or change the goal between them.
     """
     if config.tracking or config.actor.smoothness or config.replay.hindsight:
         return Measured()
     longest = LONGEST if config.n_step == "auto" else min(config.n_step * config.action_repeat, LONGEST)
-    shares = forgetting(replay.buffer, longest)
-    forgotten = (lag for lag, share in enumerate(shares, 1) if share >= FORGOTTEN)
-    return Measured(next(forgotten, max(len(shares), USUAL_N_STEP)), bool(replay.buffer.terminated.any()))
+    shares = forgetting(buffer, longest)
+    forgotten = (max(lag - 1, 1) for lag, share in enumerate(shares, 1) if share >= FORGOTTEN)
+    return Measured(next(forgotten, max(len(shares), USUAL_N_STEP)), bool(buffer.terminated.any()))
 
 
 class Adaptation:
@@ -50,11 +47,18 @@ class Adaptation:
         self.discount = torch.tensor(config.gamma, device=learner.device)  # `gamma`, for compiled code
 
     def follow(self, step: int) -> None:
-        """Comes before each sampling."""
+        """Comes before each sampling.
+
+        An actor that is tied to a log cannot learn to stand still, so it gets the final discount at once. And a log
+        does not show what untried actions would do, so any of them may fail.
+        """
+        is_tied = self.learner.anchor is not None
         if self.is_due:
-            self.measured, self.is_due = self.ranks.on_first(lambda: measure(self.replay, self.config)), False
+            buffer = self.replay.demonstrations.buffer if is_tied else self.replay.buffer
+            steps, can_fail = self.ranks.on_first(lambda: measure(buffer, self.config))
+            self.measured, self.is_due = Measured(steps, can_fail or is_tied), False
             self._apply()
-        stage = min(step * GROWTH_STAGES // GROWTH_STEPS, GROWTH_STAGES)
+        stage = GROWTH_STAGES if is_tied else min(step * GROWTH_STAGES // GROWTH_STEPS, GROWTH_STAGES)
         if stage != self.stage and self.config.final_gamma is not None:
             self.stage = stage
             self._apply()
@@ -72,14 +76,14 @@ class Adaptation:
     @property
     def is_cautious(self) -> bool:
         """Long backups overestimate little. The lowest critic then only keeps the actor from what it has not tried."""
-        return self.measured.can_fail or not self.measured.is_slow
+        return self.measured.can_fail or self.measured.steps <= USUAL_N_STEP
 
     @property
     def gamma(self) -> float:
         """A long horizon from the start would teach a robot to stand still, and a short one lets it fall later on."""
         first, final, done = self.config.gamma, self.config.final_gamma, self.stage / GROWTH_STAGES
         if final == "auto":  # as many backups fit into the horizon as at their usual length
-            final = first ** (USUAL_N_STEP / self.measured.steps) if self.measured.is_slow else None
+            final = first ** (USUAL_N_STEP / LONGEST) if self.measured.steps == LONGEST else None
         return first if final is None or not done else 1 - (1 - first) ** (1 - done) * (1 - final) ** done
 
     def metrics(self) -> dict[str, float]:
