@@ -6,7 +6,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import supple
-from tests.support.agents import same_weights, tiny, trainer_of
+from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.envs import Constant, Counter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -40,6 +40,16 @@ def test_each_batch_takes_its_share_from_a_minari_dataset(dataset, fraction):
     agent = tiny(Counter, replay={"demo_fraction": fraction}).learn(10)
     agent.add_demonstrations(dataset)
     assert [int((batch.obs["obs"][:, 0] >= 1000).sum()) for batch in batches(agent, 3)] == [16 * fraction] * 3
+
+
+def test_pretraining_on_a_minari_dataset_equals_that_on_its_episodes(dataset):
+    agents = tiny(Counter, "sprint"), tiny(Counter, "sprint")
+    before = weights(agents[0])
+    for agent, source in zip(agents, (dataset, [episode(1000 + i) for i in range(3)]), strict=True):
+        agent.add_demonstrations(source)
+        agent.pretrain(10)
+    assert same_weights(*agents)
+    assert not torch.equal(weights(agents[0])["actor.head.weight"], before["actor.head.weight"])
 
 
 def test_demonstrations_are_drawn_evenly_where_replay_favours_the_recent():
