@@ -14,8 +14,7 @@ from benchmarks.learning import MUJOCO, processor, store
 from benchmarks.time_to_return import LONGEST, SUPPLE, lines_of, run_sprint
 
 RESULTS = Path(__file__).parent / "results" / "fixed_time.json"
-NEVER_TUNED_ON = ("InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer")
-TASKS = tuple(f"{name}-v5" for name in (*MUJOCO, *NEVER_TUNED_ON))
+TASKS = tuple(f"{name}-v5" for name in (*MUJOCO, "InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer"))
 
 
 def run(env, seed, seconds):

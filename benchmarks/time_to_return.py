@@ -1,8 +1,8 @@
 """Whole-process seconds of `supple train ENV --stop-at-return X`. `python -m benchmarks.time_to_return [ENV ...]`
 
 Run it on an idle machine. Each task and seed is one pair, stored as it finishes: `sprint`, stopped at 15 minutes, and
-then SBX tuned for speed, stopped at three times `sprint`'s time. `sprint` starts from an empty compile cache, and SBX
-from a warm one. With `--no-sbx`, SBX's stored run of that seed stays.
+then SBX tuned for speed, stopped at eight times `sprint`'s time. `sprint` starts from an empty compile cache, and SBX
+from a warm one. `--no-sbx` leaves SBX out, and takes a quarter of the time.
 Stable-Baselines3's time is an estimate: SAC's published steps, times its seconds a step as measured here.
 `--table` prints the stored results, and draws the README's plot.
 """
@@ -10,6 +10,7 @@ Stable-Baselines3's time is an estimate: SAC's published steps, times its second
 import csv
 import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -26,7 +27,7 @@ from benchmarks.peers import SBX, python_with
 
 RESULTS = Path(__file__).parent / "results" / "time_to_return.json"
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "time_to_return.png"
-LONGEST = 900
+LONGEST, SBX_PATIENCE = 900, 8  # seconds; times `sprint`'s
 # The target, and SAC's median steps to it in the result files of SimbaV2 (Lee et al. 2025).
 TASKS = {
     "Hopper-v4": (2500, 175_000),
@@ -110,10 +111,12 @@ def print_table(results):
     print("|---|---|---|---|---|---|")
     leads = []
     for env, pairs in ((env, list(results[env].values())) for env in TASKS if env in results):
-        cells = " | ".join(" / ".join(cell(pair[name]) for pair in pairs) for name in ("sprint", "sbx"))
+        cells = " | ".join(" / ".join(cell(pair[name]) for pair in pairs if name in pair) for name in ("sprint", "sbx"))
         # Only times within a pair are compared, because a machine's speed drifts between pairs.
         sbx, sb3 = (
-            statistics.median(pair[peer]["seconds"] / pair["sprint"]["seconds"] for pair in pairs)
+            statistics.median(
+                [pair[peer]["seconds"] / pair["sprint"]["seconds"] for pair in pairs if peer in pair] or [math.nan]
+            )
             for peer in ("sbx", "sb3")
         )
         leads.append((sbx, sb3))
@@ -130,8 +133,9 @@ def plot(results):
     for env, axes in zip(envs, figure.subplots(1, len(envs), squeeze=False)[0], strict=True):
         for pair in results[env].values():
             for name, label, color in (("sprint", "supple", "#0072b2"), ("sbx", "SBX, tuned for speed", "#999")):
-                points = [tuple(map(float, point.split(":"))) for point in pair[name]["curve"].split()]
-                axes.plot(*zip(*points, strict=True), "o-", color=color, markersize=2, linewidth=1.2, label=label)
+                curve = pair[name]["curve"].split() if name in pair else []
+                seconds, returns = ([float(point.split(":")[axis]) for point in curve] for axis in (0, 1))
+                axes.plot(seconds, returns, "o-", color=color, markersize=2, linewidth=1.2, label=label)
         axes.axhline(TASKS[env][0], color="black", linestyle=":", linewidth=1)
         axes.set(title=env, xlabel="seconds", xlim=(0, None), ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
@@ -148,11 +152,9 @@ def main(
         pair = {"sprint": run_sprint(env, target, seed)}
         if sbx:
             run_sbx(env, -1e9, 0, LONGEST)
-            pair["sbx"] = run_sbx(env, target, seed, 3 * pair["sprint"]["seconds"])
-        else:
-            pair["sbx"] = json.loads(RESULTS.read_text())[env][str(seed)]["sbx"]
+            pair["sbx"] = run_sbx(env, target, seed, SBX_PATIENCE * pair["sprint"]["seconds"])
         pair["sb3"] = {"seconds": round(published_steps * stable_baselines3_seconds_a_step(env))}
-        store(RESULTS, env, seed, pair | {"processor": processor(), "sbx_in_turn": sbx})
+        store(RESULTS, env, seed, pair | {"processor": processor()})
     results = json.loads(RESULTS.read_text())
     print_table(results)
     plot(results)
