@@ -1,6 +1,6 @@
 """SBX's SAC, set as near to `sprint` as it can be. `time_to_return` runs it, in a virtual environment of its own.
 
-It gets `sprint`'s copies, sizes, rates, normalisation and evaluations, 2-step returns, and a warm cache of JAX's.
+It gets `sprint`'s copies, sizes, rates, normalisation and evaluations, 2-step returns, and a warm compile cache.
 It prints a line for each evaluation, and after the last one the return of 10 fresh episodes.
 """
 

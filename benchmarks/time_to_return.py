@@ -2,7 +2,7 @@
 
 Run it on an idle machine. Each task and seed is one pair, stored as it finishes: `sprint`, stopped at 15 minutes, and
 then SBX tuned for speed, stopped at eight times `sprint`'s time. `sprint` starts from an empty compile cache, and SBX
-from a warm one. `--no-sbx` leaves SBX out, and takes a quarter of the time.
+from a warm one. `--no-sbx` leaves SBX out.
 Stable-Baselines3's time is an estimate: SAC's published steps, times its seconds a step as measured here.
 `--table` prints the stored results, and draws the README's plot.
 """
@@ -27,7 +27,8 @@ from benchmarks.peers import SBX, python_with
 
 RESULTS = Path(__file__).parent / "results" / "time_to_return.json"
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "time_to_return.png"
-LONGEST, SBX_PATIENCE = 900, 8  # seconds; times `sprint`'s
+LONGEST = 900  # seconds
+SBX_PATIENCE = 8  # times `sprint`'s seconds
 # The target, and SAC's median steps to it in the result files of SimbaV2 (Lee et al. 2025).
 TASKS = {
     "Hopper-v4": (2500, 175_000),
@@ -102,6 +103,12 @@ def stable_baselines3_seconds_a_step(env, steps=400):
     return (time.perf_counter() - started) / steps
 
 
+def lead_over(peer, pairs):
+    """Only times within a pair are compared, because a machine's speed drifts between pairs."""
+    ratios = [pair[peer]["seconds"] / pair["sprint"]["seconds"] for pair in pairs if peer in pair]
+    return statistics.median(ratios) if ratios else math.nan
+
+
 def print_table(results):
     def cell(run):
         fresh = "" if run["fresh_return"] is None else f" ({run['fresh_return']:,})"
@@ -112,13 +119,7 @@ def print_table(results):
     leads = []
     for env, pairs in ((env, list(results[env].values())) for env in TASKS if env in results):
         cells = " | ".join(" / ".join(cell(pair[name]) for pair in pairs if name in pair) for name in ("sprint", "sbx"))
-        # Only times within a pair are compared, because a machine's speed drifts between pairs.
-        sbx, sb3 = (
-            statistics.median(
-                [pair[peer]["seconds"] / pair["sprint"]["seconds"] for pair in pairs if peer in pair] or [math.nan]
-            )
-            for peer in ("sbx", "sb3")
-        )
+        sbx, sb3 = lead_over("sbx", pairs), lead_over("sb3", pairs)
         leads.append((sbx, sb3))
         print(f"| {env} | {TASKS[env][0]:,} | {cells} | {sbx:.1f} | {sb3:.0f} |")
     sbx, sb3 = map(statistics.geometric_mean, zip(*leads, strict=True))
