@@ -92,6 +92,7 @@ OPTIONS = {
         "adam": {},
         "rmsprop": {"actor.optimizer": "RMSprop", "critic.optimizer": "RMSprop", "critic.max_grad_norm": 1},
         "schedule": {"actor.schedule": "cosine", "critic.schedule": "linear", "steps": 40, "actor.target": True},
+        "averaged": {"actor.average": 0.1, "actor.average_span": 0.5},
     },
     "noise": {
         "own": {},

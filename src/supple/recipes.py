@@ -10,6 +10,7 @@ from supple.config import Config
 from supple.errors import SettingError, suggest
 
 DEFAULT = "sprint"
+_LONG_AVERAGE = {"average": 0.0005, "average_span": 0.05}  # the actor itself keeps wandering, and now and then falls
 
 
 class Task(NamedTuple):
@@ -45,7 +46,7 @@ def sprint(task: Task) -> Config:
             "zero_head": True,
             "log_std_bounds": (-5, 1),
             "log_std_squash": True,
-            "average": 0.02,
+            **_LONG_AVERAGE,
             "reduction": "auto",
         },
         critic={**network, "hidden": (128, 128), "target_rule": "auto"},
@@ -82,7 +83,7 @@ def frugal(task: Task) -> Config:
             "zero_head": True,
             "log_std_bounds": (-5, 1),
             "log_std_squash": True,
-            "average": 0.005,
+            **_LONG_AVERAGE,
         },
         critic={**network, "hidden": (128, 128, 128), "norm": "batch"},
         temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},

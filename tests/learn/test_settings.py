@@ -179,6 +179,20 @@ def test_each_network_has_its_own_rate_and_tau():
     assert probe.agent.policy.actor is probe.learner.average_actor
 
 
+@pytest.mark.parametrize(
+    ("span", "count", "rate"), [(None, 0, 0.01), (0.1, 0, 1), (0.1, 400, 0.05), (0.1, 1000, 0.02), (0.1, 10**6, 0.01)]
+)
+def test_the_average_spans_a_share_of_the_run_until_it_reaches_its_own_rate(span, count, rate):
+    probe = Probe(actor={"lr": 0.1, "delay": 2, "average": 0.01, "average_span": span})
+    probe.updater.count = count
+    before = weights(probe.agent)
+    probe.update()
+    moved = {
+        name: (weight - before[name]).abs().max() for name, weight in weights(probe.agent).items() if "bias" in name
+    }
+    assert moved["average_actor.head.bias"] / moved["actor.head.bias"] == pytest.approx(rate, rel=1e-3)
+
+
 def test_the_backup_takes_its_action_from_the_target_actor_with_clipped_noise():
     probe = Probe("td3", actor={"target_noise": 0.3, "target_noise_clip": 0.4})
     set_outputs(probe.learner.target_actor, [0.0, 20.0])

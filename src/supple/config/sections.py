@@ -104,6 +104,8 @@ class Actor(Network):
     """Clip that noise to ± this."""
     average: Annotated[float, Field(gt=0, le=1)] | None = None
     """Evaluate and deploy a moving average of the actor, which moves this far at each of the actor's updates."""
+    average_span: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The average spans at most this share of the actor's updates so far, so that a slow one does not lag early on."""
     smoothness: Annotated[NonNegative, Fact.ONLY_TRAINS] = 0.0
     """Weight of a penalty on the action's change, in [−1, 1], between observations `n_step` apart. Try 0.4."""
 

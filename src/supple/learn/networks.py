@@ -162,13 +162,13 @@ class Learner(nn.Module):
         return loss if extra is None else loss + extra(self, batch, terms)
 
     @torch.no_grad()
-    def move_targets(self, terms: Terms, critic_tau: Tensor, actor_tau: Tensor) -> None:
+    def move_targets(self, terms: Terms, critic_tau: Tensor, actor_tau: Tensor, average_tau: Tensor) -> None:
         """θ′ ← θ′ + τ(θ − θ′), except after a skipped step."""
         polyak_average(self.target_critic, self.critic, critic_tau * terms.get("critic_ok", 1))
         if self.target_actor is not None:
             polyak_average(self.target_actor, self.actor, actor_tau * terms.get("actor_ok", 1))
-        if self.average_actor is not None and self.config.actor.average and "actor_ok" in terms:
-            polyak_average(self.average_actor, self.actor, self.config.actor.average * terms["actor_ok"].float())
+        if self.average_actor is not None and "actor_ok" in terms:
+            polyak_average(self.average_actor, self.actor, average_tau * terms["actor_ok"])
 
     def observe(self, obs: Obs, real: Tensor) -> None:
         """A frozen network keeps its normaliser too."""

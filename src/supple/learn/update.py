@@ -31,6 +31,7 @@ class Rates(NamedTuple):
     actor_lr: Tensor
     critic_tau: Tensor  # 0 where the target is not due
     actor_tau: Tensor
+    average_tau: Tensor  # of the actor that is deployed
 
 
 def update(learner: Learner, batch: Batch, noise: Noise, rates: Rates, critic_due: bool, actor_due: bool) -> Terms:
@@ -47,7 +48,7 @@ def update(learner: Learner, batch: Batch, noise: Noise, rates: Rates, critic_du
         with learner.autocast():
             loss, actor_terms = actor_loss(learner, batch, noise)
         terms |= actor_terms | learner.step_actor(loss, batch, terms | actor_terms, rates.actor_lr)
-    learner.move_targets(terms, rates.critic_tau, rates.actor_tau)
+    learner.move_targets(terms, rates.critic_tau, rates.actor_tau, rates.average_tau)
     return {name: term.detach() for name, term in terms.items()}
 
 

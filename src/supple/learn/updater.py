@@ -102,6 +102,7 @@ class Updater:
             self.lr(actor, step),
             self._tau(critic),
             self._tau(actor),
+            self._average_tau(),
         )
         if self._rates is None or self._rates[0] != values:
             self._rates = (values, to_device(torch.tensor(values, dtype=torch.float32), self.learner.device))
@@ -109,6 +110,11 @@ class Updater:
 
     def _tau(self, settings: Network) -> float:
         return (self.config.tau if settings.tau is None else settings.tau) * (self.count % settings.target_period == 0)
+
+    def _average_tau(self) -> float:
+        actor = self.config.actor
+        span = math.inf if actor.average_span is None else int(actor.average_span * self.count / actor.delay)
+        return max(actor.average or 0, 1 / max(span, 1))
 
     def lr(self, settings: Network, step: int) -> float:
         if settings.schedule == "constant":
