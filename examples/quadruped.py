@@ -4,6 +4,7 @@ It needs the extras `envpool` and `onnx`. Run it again after an interruption, an
 """
 
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +14,17 @@ import onnxruntime
 
 import supple
 
-SETTINGS, RUN = Path(__file__).with_suffix(".yaml"), Path("runs/quadruped")
+SETTINGS, RUN = Path(__file__).with_suffix(".yaml"), Path("runs/go1")
+# The task's defaults. Its rewards pay for speed only near the command, so the robot begins with slow commands.
+OWN_REWARDS = {"tracking_lin_vel_scale": 1.0, "tracking_ang_vel_scale": 0.5}
+FULL = OWN_REWARDS | {"command_a0": 1.5, "command_a1": 0.8, "noise_level": 1.0}
+GENTLE = OWN_REWARDS | {"command_a0": 0.7, "command_a1": 0.4, "noise_level": 0.0}
+CHANGES = {"reward_scale": 5, "updates_per_step": 0.125, "temperature": {"entropy_ratio": 0.6}, "eval_every": 0}
+STAGES = (  # up to which step, in which task, with which discount
+    (400_000, GENTLE, 0.95),  # too short-sighted to fear a fall, the robot dares to move
+    (1_100_000, GENTLE, 0.965),
+    (2_200_000, FULL, 0.97),
+)
 EPISODES = 64
 COMMAND, GYROSCOPE, VELOCITY = slice(45, 48), slice(48, 51), slice(57, 60)  # in `privileged_state`
 
@@ -37,11 +48,14 @@ def drive(act: Callable[[np.ndarray], np.ndarray]) -> str:
 
 
 def main():
+    warnings.filterwarnings("ignore", "The environment cannot be put back")  # each stage is meant to start new episodes
     started = time.perf_counter()
-    with supple.Agent(recipe=SETTINGS, run_dir=RUN, resume=True) as agent:
-        agent.learn()
-        print(f"Trained for {(time.perf_counter() - started) / 60:.1f} minutes.")
-        agent.policy.export_onnx(RUN / "go1.onnx")
+    for steps, task, gamma in STAGES:
+        with supple.Agent(recipe=SETTINGS, run_dir=RUN, resume=True, env_kwargs=task, gamma=gamma, **CHANGES) as agent:
+            if agent.step_count < steps:
+                agent.learn(steps - agent.step_count)
+    print(f"Trained for {(time.perf_counter() - started) / 60:.1f} minutes.")
+    supple.load_policy(RUN).export_onnx(RUN / "go1.onnx")
     session = onnxruntime.InferenceSession(RUN / "go1.onnx")
     print("Standing still:", drive(lambda state: np.zeros((len(state), 12))))
     print("Exported policy:", drive(lambda state: session.run(None, {"state": state})[0]))

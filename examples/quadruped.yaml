@@ -1,6 +1,7 @@
 # A Unitree Go1 learns to follow velocity commands, on a CPU: supple train --config examples/quadruped.yaml
 env: envpool:Go1JoystickFlatTerrain-v1
 # The task's own weights are 1 and 0.5. With them, standing still pays nearly as well as first steps do.
+# quadruped.py keeps the task's own, and adds a curriculum.
 env_kwargs:
   tracking_lin_vel_scale: 5.0
   tracking_ang_vel_scale: 2.0

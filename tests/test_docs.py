@@ -58,10 +58,14 @@ def test_the_plant_example_goes_from_a_log_to_c(tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("_short_runs")
 def test_the_quadruped_trains_exports_and_drives(capsys, monkeypatch):
-    monkeypatch.setattr("examples.quadruped.EPISODES", 1)
-    importlib.import_module("examples.quadruped").main()
+    example = importlib.import_module("examples.quadruped")
+    monkeypatch.setattr(example, "EPISODES", 1)
+    monkeypatch.setitem(example.CHANGES, "actor", {"lr": 1e-6})
+    example.main()
     still, driven = (float(error) for error in re.findall(r"errors (\S+) m/s", capsys.readouterr().out))
     assert driven == pytest.approx(still, rel=0.3)  # it has learned nothing yet
+    own = pytest.importorskip("envpool").make_spec("Go1JoystickFlatTerrain-v1").config._asdict()
+    assert supple.Agent.load("runs/go1").config.env_kwargs.items() <= own.items()
 
 
 def test_no_example_hides_from_these_tests():
