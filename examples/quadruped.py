@@ -47,13 +47,17 @@ def drive(act: Callable[[np.ndarray], np.ndarray]) -> str:
     return f"{falls} of {EPISODES} fell, errors {planar:.2f} m/s and {turning:.2f} rad/s, return {total / EPISODES:.1f}"
 
 
+def train(steps: int, task: dict[str, float], gamma: float) -> None:
+    with supple.Agent(recipe=SETTINGS, run_dir=RUN, resume=True, env_kwargs=task, gamma=gamma, **CHANGES) as agent:
+        if agent.step_count < steps:
+            agent.learn(steps - agent.step_count)
+
+
 def main():
     warnings.filterwarnings("ignore", "The environment cannot be put back")  # each stage is meant to start new episodes
     started = time.perf_counter()
-    for steps, task, gamma in STAGES:
-        with supple.Agent(recipe=SETTINGS, run_dir=RUN, resume=True, env_kwargs=task, gamma=gamma, **CHANGES) as agent:
-            if agent.step_count < steps:
-                agent.learn(steps - agent.step_count)
+    for stage in STAGES:
+        train(*stage)
     print(f"Trained for {(time.perf_counter() - started) / 60:.1f} minutes.")
     supple.load_policy(RUN).export_onnx(RUN / "go1.onnx")
     session = onnxruntime.InferenceSession(RUN / "go1.onnx")
