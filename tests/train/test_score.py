@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from supple.collect.rollouts import Evaluation
-from supple.train.score import Score, judge
+from supple.train.score import Score, Stakes, judge
 
 RANDOM = np.random.default_rng(0)
 
@@ -12,11 +12,12 @@ def player(draw):
 
 
 def verdicts(draw, target):
-    return [judge(player(draw), target, None, True) for _ in range(400)]
+    return [judge(player(draw), target, Stakes()) for _ in range(400)]
 
 
 def test_a_score_is_a_mean_and_its_standard_error():
     assert Score.of([1, 3]) == (2, 1, 2)
+    assert Score.of([1, 3, 5]).spread == pytest.approx(2)
     assert (str(Score.of([1000, 3000])), str(Score.of([5]))) == ("2,000.0 ± 1,000.0", "5.0")
 
 
@@ -32,8 +33,25 @@ def test_a_policy_just_below_the_target_is_often_lucky_but_seldom_confirmed_and_
 
 def test_a_policy_well_above_the_target_is_confirmed_and_a_steady_one_needs_no_margin():
     assert np.mean([verdict.has_reached for verdict in verdicts(lambda n: RANDOM.normal(125, 20, n), 100)]) > 0.9
-    steady = judge(player(lambda n: [500.0] * n), 500, None, True)
+    steady = judge(player(lambda n: [500.0] * n), 500, Stakes())
     assert (steady.has_reached, steady.score.episodes) == (True, 20)
+
+
+@pytest.mark.parametrize(("recent_spread", "fresh"), [(0, 15), (19, 15), (24, 25), (1000, 40)])
+def test_a_steady_policy_plays_as_many_episodes_as_the_recent_spread_needs_and_no_more_than_forty(recent_spread, fresh):
+    verdict = judge(player(lambda n: [110.0] * n), 100, Stakes(recent_spread=recent_spread))
+    assert (verdict.has_reached, verdict.score.episodes) == (True, 5 + fresh)
+
+
+def test_the_recent_spread_catches_a_policy_that_falls_too_seldom_for_twenty_episodes_to_show_it():
+    random = np.random.default_rng(1)
+    falling = player(lambda n: np.where(random.random(n) < 0.1, 0.0, 103.0))  # a mean of 93, and a spread of 31
+
+    def share_confirmed(stakes):
+        return np.mean([judge(falling, 100, stakes).has_reached for _ in range(1000)])
+
+    assert share_confirmed(Stakes()) == pytest.approx(0.9**20, abs=0.03)
+    assert share_confirmed(Stakes(recent_spread=31)) == pytest.approx(0.9**45, abs=0.008)
 
 
 @pytest.mark.parametrize(
@@ -42,5 +60,5 @@ def test_a_policy_well_above_the_target_is_confirmed_and_a_steady_one_needs_no_m
 )
 def test_only_a_close_record_costs_another_round(best, is_affordable, expected):
     rounds = iter([[6, 8, 10, 12, 14], [2] * 5])
-    verdict = judge(player(lambda _: next(rounds)), None, best, is_affordable)
+    verdict = judge(player(lambda _: next(rounds)), None, Stakes(best, is_affordable))
     assert (verdict.score.mean, verdict.may_be_best, verdict.spent_on_best) == expected

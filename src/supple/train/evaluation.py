@@ -17,7 +17,7 @@ from supple.errors import EnvError
 from supple.policy import Policy
 from supple.replay.hindsight import NO_COMPUTE_REWARD, Hindsight
 from supple.train.resolve import Setup, open_for_evaluation
-from supple.train.score import Verdict, judge
+from supple.train.score import Stakes, Verdict, judge
 
 _NO_JUDGE_BESIDE_WORKERS = (
     "`replay.hindsight` calls `compute_reward` in the learner's process, and all environments are in workers. "
@@ -41,7 +41,7 @@ class Evaluator:
             return evaluate(self.policy, second, episodes, seed, deterministic)
         return self.source.evaluate(self.policy, episodes, seed, deterministic)
 
-    def judge(self, best: float | None, may_confirm_best: bool, is_cancelled: Callable[[], bool]) -> Verdict | None:
+    def judge(self, stakes: Stakes, is_cancelled: Callable[[], bool]) -> Verdict | None:
         """The periodic evaluation, and what it takes to confirm it. None where it was cancelled."""
         config, envs = self.config, self._for_periodic_use()
         first = derive_seed(config.seed, "periodic", self.source.clock.now)
@@ -52,7 +52,7 @@ class Evaluator:
             return evaluate(self.policy, envs, episodes, seed, is_cancelled=is_cancelled, in_detail=False)
 
         with suppress(Cancelled):
-            return judge(play, config.stop_at_return, best, may_confirm_best)
+            return judge(play, config.stop_at_return, stakes)
         return None
 
     def _for_periodic_use(self) -> Adapter:

@@ -15,7 +15,7 @@ from supple.runs.metrics import History
 from supple.runs.names import SECONDS, STEP, TRAINING_SCORE
 from supple.train.callbacks import Callbacks
 from supple.train.progress import ProgressBar
-from supple.train.score import Score, Verdict
+from supple.train.score import Score, Stakes, Verdict
 from supple.train.stop import Stop
 from supple.train.trainer import Trainer
 from supple.train.watch import Watch
@@ -37,6 +37,7 @@ class Logger:
         self.is_doubted = False  # whatever the score, it has not been shown to reach `stop_at_return`
         self.best: float | None = None
         self.spent_on_best = 0
+        self.recent_spread = 0.0  # each evaluation's variance counts half as much as the next one's
         self.waiting: dict[str, float] = {}  # for the next row
         self.logged_step = 0
         self.seconds = 0.0  # of training, over all processes that have worked on the run
@@ -76,15 +77,15 @@ class Logger:
         target, score = self.config.stop_at_return, self.policy.score
         return target is not None and score is not None and score >= target and not self.is_doubted
 
-    def stakes(self) -> tuple[float | None, bool]:
-        """The score to beat, and whether steps may be spent on a close call."""
+    def stakes(self) -> Stakes:
         now, steps = self.source.clock.now, self.config.steps
         is_affordable = self.spent_on_best <= SHARE_FOR_BEST * now or (steps is not None and now >= steps)
-        return self.best, self.folder is not None and is_affordable
+        return Stakes(self.best, self.folder is not None and is_affordable, self.recent_spread)
 
     def add_verdict(self, verdict: Verdict) -> None:
         self.waiting |= verdict.evaluation.metrics()
         self.spent_on_best += verdict.spent_on_best
+        self.recent_spread = math.sqrt((self.recent_spread**2 + verdict.score.spread**2) / 2)
         self._take_score(verdict.score, verdict.has_reached, verdict.may_be_best)
 
     def log(self, is_last: bool = False) -> None:
@@ -136,7 +137,16 @@ class Logger:
         self.history.add({name: value for name, value in row.items() if not math.isnan(value)})
         self.waiting, self.logged_step, self.logged_seconds = {}, step, seconds
 
-    _SAVED = ("best", "is_doubted", "spent_on_best", "waiting", "logged_step", "seconds", "logged_seconds")
+    _SAVED = (
+        "best",
+        "is_doubted",
+        "spent_on_best",
+        "recent_spread",
+        "waiting",
+        "logged_step",
+        "seconds",
+        "logged_seconds",
+    )
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in self._SAVED}

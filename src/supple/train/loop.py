@@ -69,7 +69,7 @@ class Loop:
     def _evaluate(self) -> bool:
         """False where a signal has cut it short."""
         stakes = self.logger.stakes()
-        verdict = self.trainer.ranks.on_first(lambda: self.state.evaluator.judge(*stakes, self.stop.has_signal))
+        verdict = self.trainer.ranks.on_first(lambda: self.state.evaluator.judge(stakes, self.stop.has_signal))
         if verdict is None:
             return False
         self.logger.add_verdict(verdict)
