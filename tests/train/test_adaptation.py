@@ -54,6 +54,20 @@ def test_forgetting_is_one_less_the_correlation_in_any_units(rho):
     assert forgetting(buffer, 4) == pytest.approx([1 - rho**lag for lag in (1, 2, 3, 4)], rel=0.12)
 
 
+class Crashing(Drifting):
+    """Its last entry is a contact force: faint noise, until the step that ends an episode."""
+
+    def observe(self):
+        return np.float32([*super().observe()[:-1], 1000 if self.t == 12 else self.np_random.random()])
+
+
+def test_a_sensor_that_spikes_at_a_fall_counts_no_more_than_any_other():
+    agent = tiny(Crashing, "sprint", num_envs=4, learning_starts=1800).learn(1808)
+    expected = [(8 * (1 - 0.95**lag) + 1) / 9 for lag in (1, 2, 3, 4)]
+    assert forgetting(trainer_of(agent).replay.buffer, 4) == pytest.approx(expected, rel=0.12)
+    assert latest(agent, "n_step") == 4
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(("rho", "steps"), [(0.2, 1), (0.6, 1), (0.74, 2), (0.81, 3), (0.95, 4)])
 def test_a_backup_lasts_while_half_of_the_correlation_is_left(rho, steps, overlap):

@@ -26,7 +26,8 @@ def forgetting(buffer: ReplayBuffer, lags: int) -> list[float]:
     varies, shares = variance > 0, list[float]()
     while len(shares) < lags and len(starts) >= FEWEST_PAIRS and varies.any():
         ends = (ends + buffer.envs) % buffer.slots
-        shares.append(float(((at(ends) - at(starts)).square().mean(0) / (2 * variance))[varies].mean()))
+        lost = ((at(ends) - at(starts)).square().mean(0) / (2 * variance))[varies]
+        shares.append(float(lost.clamp(max=1).mean()))  # or one sensor's spike at a fall would outweigh all the rest
         goes_on = buffer.is_transition[ends]
         starts, ends = starts[goes_on], ends[goes_on]
     return shares
