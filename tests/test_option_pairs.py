@@ -86,7 +86,7 @@ OPTIONS = {
         "one": {},
         "n-step": {"n_step": 3, "reward_scale": "auto"},
         "heads": {"critic.discount_heads": 2, "n_step": 2},
-        "measured": {"n_step": "auto", "final_gamma": 0.9, "actor.reduction": "auto"},
+        "measured": {"n_step": "auto", "min_n_step": 3, "final_gamma": 0.9, "actor.reduction": "auto"},
     },
     "optimiser": {
         "adam": {},

@@ -69,6 +69,7 @@ def frugal(task: Task) -> Config:
     network = {"lr": 1e-3, "betas": (0.9, 0.99)}
     return Config(
         n_step="auto",
+        min_n_step=2,
         tau=0.01,
         batch_size=128,
         learning_starts=2000,

@@ -99,6 +99,13 @@ def test_held_actions_set_points_and_a_short_warm_up(settings, steps):
     assert latest(agent_on(**settings).learn(660), "n_step") == steps
 
 
+@pytest.mark.parametrize(("rho", "n_step", "steps"), [(0.2, "auto", 2), (0.81, "auto", 3), (0.2, 1, 1)])
+def test_min_n_step_raises_what_was_measured_and_not_what_was_given(rho, n_step, steps):
+    backups = Backups()
+    agent_on(rho, min_n_step=2, n_step=n_step, callbacks=[backups]).learn(660)
+    assert backups.last.reward.max() == pytest.approx(sum(0.99**j for j in range(steps)))
+
+
 @pytest.fixture
 def quick_growth(monkeypatch):
     monkeypatch.setattr(adaptation, "GROWTH_STEPS", 800)

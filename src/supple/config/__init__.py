@@ -182,6 +182,8 @@ class Config(Section):
     """The discount moves to this over 100,000 steps. `auto`: a longer horizon, where observations change slowly."""
     n_step: Few | Literal["auto"] = 1
     """Steps of reward in each backup. `auto` is 1 to 4, by how fast observations change during warm-up."""
+    min_n_step: Few = 1
+    """The least that an `n_step` of `auto` may come to."""
     tau: Fraction = 0.005
     """How far targets move: θ′ ← θ′ + τ(θ − θ′)."""
     batch_size: Annotated[int, Field(ge=1, le=2**22), BeforeValidator(as_number)] = 256

@@ -27,7 +27,7 @@ def with_tracking_bonus(actor: Actor, batch: Batch, config: Config) -> Batch:
     is_steady = (jump <= JUMP * jump.mean(0) + NEAR * usual).all(-1)
     batch = batch._replace(weight=batch.weight * is_steady)
     missed = (error / (error + NEAR * usual)).mean(-1, keepdim=True)
-    n_step = USUAL_N_STEP if config.n_step == "auto" else config.n_step
+    n_step = max(USUAL_N_STEP, config.min_n_step) if config.n_step == "auto" else config.n_step
     horizon = 1 / max(1 - config.gamma ** (n_step * config.action_repeat), 1 / LONGEST_HORIZON)
     reward, weight = batch.reward, batch.weight[:, None]
     size = ((reward - (reward * weight).mean(0)).abs() * weight).mean(0)

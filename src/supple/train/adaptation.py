@@ -70,8 +70,9 @@ class Adaptation:
 
     @property
     def n_step(self) -> int:
-        given = self.config.n_step
-        return math.ceil(self.measured.steps / self.config.action_repeat) if given == "auto" else given
+        config = self.config
+        measured = max(math.ceil(self.measured.steps / config.action_repeat), config.min_n_step)
+        return measured if config.n_step == "auto" else config.n_step
 
     @property
     def is_cautious(self) -> bool:
