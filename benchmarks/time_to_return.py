@@ -152,7 +152,8 @@ def main(
         target, published_steps = TASKS[env]
         pair = {"sprint": run_sprint(env, target, seed)}
         if sbx:
-            run_sbx(env, -1e9, 0, LONGEST)
+            if seed == seeds[0]:
+                run_sbx(env, -1e9, 0, LONGEST)  # fills its compile cache
             pair["sbx"] = run_sbx(env, target, seed, SBX_PATIENCE * pair["sprint"]["seconds"])
         pair["sb3"] = {"seconds": round(published_steps * stable_baselines3_seconds_a_step(env))}
         store(RESULTS, env, seed, pair | {"processor": processor()})
