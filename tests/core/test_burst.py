@@ -35,7 +35,7 @@ def through_changes(agent):
 def test_it_learns_what_single_updates_do_through_every_change(settings, monkeypatch):
     settings = {"compile": True, "num_envs": 3, "updates_per_step": 0.9, "parallel": 1, **settings}
     starts, start = [], Chain.start
-    monkeypatch.setattr(Chain, "start", lambda chain: (starts.append(chain), start(chain)))
+    monkeypatch.setattr(Chain, "start", lambda chain: (starts.extend(chain.calls[::2]), start(chain)))
     in_bursts = through_changes(tiny("Pendulum-v1", **settings))
     count = len(starts)
     assert count > 0.8 * in_bursts._trainer.updater.count > 80

@@ -55,5 +55,5 @@ class Chain:
         team.start(self.table, len(self.calls), self)
 
     def _draw(self) -> None:
-        for tensor, draw in self.draws:
-            tensor.copy_(draw())
+        for tensor, fill in self.draws:
+            fill(tensor)

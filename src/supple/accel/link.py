@@ -17,7 +17,7 @@ from supple.accel.optimize import Kernel, Step
 
 ALIGNMENT = 64
 STAGGER = 192  # bytes between buffers, or those of round sizes would fight for the same sets of the cache
-WORTH_THREADS = 2_000_000  # multiplications of a matrix product
+WORTH_THREADS = 250_000  # multiplications of a matrix product
 
 
 class Linker:

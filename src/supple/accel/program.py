@@ -5,6 +5,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from operator import call
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,25 +46,29 @@ class Program:
         self.tape: Tape | None = None  # of the user's code in it
         self.pack = struct.Struct(f"{len(moving)}P").pack
         self.draws, self.drawn, self.returned = trace.draws, trace.drawn, _assembler(trace.returned)
-        self.results = [(tuple(tensor.shape), tensor.dtype) for tensor in leaves(trace.returned)]
+        self.results = [torch.empty_like(tensor) for tensor in leaves(trace.returned)]  # only their forms count
 
     def run(self, tensors: list[Tensor], team: Team | None, parts: int = 1) -> list[Tensor]:
         """`tensors` are dense. With several `parts`, they and the results hold that many, joined on the first axis."""
         results = self.new_results(parts)
-        used = tensors + [draw() for draw in self.draws] + results
-        addresses = self.pack(*map(Tensor.data_ptr, used))
+        addresses = self.pack(*map(Tensor.data_ptr, tensors + self.drawn + results))
         handle = team.handle if team is not None and self.is_shared else None
         with self.lock:
+            if self.draws:
+                self.draw_into(self.drawn)
             for stage in self.stages:
                 if error := self.run_in_c(handle, stage, addresses, parts) if isinstance(stage, int) else stage():
                     raise copy.copy(self.errors[error - 1])
         return results
 
     def new_results(self, parts: int = 1) -> list[Tensor]:
-        return [
-            torch.empty(shape if parts == 1 else (parts * shape[0], *shape[1:]), dtype=dtype, device="cpu")
-            for shape, dtype in self.results
-        ]
+        if parts == 1:
+            return list(map(torch.empty_like, self.results))
+        return [like.new_empty(parts * like.shape[0], *like.shape[1:]) for like in self.results]
+
+    def draw_into(self, tensors: list[Tensor]) -> list[Tensor]:
+        """They are like `drawn`."""
+        return list(map(call, self.draws, tensors))
 
     def as_call(self, used: list[Tensor]) -> tuple[bytes, object]:
         """A `Call` of `c/team.c` on the arguments, the draws and the results; and all that it points at."""
@@ -75,7 +80,7 @@ class Program:
         given, result, lock = used[0].numpy(), used[len(tensors)].numpy(), self.lock
         run = partial(self.run_in_c, None, self.stages[0], self.pack(*map(Tensor.data_ptr, used)), 1)
 
-        def call(values: np.ndarray, _kept_alive: object = (self, used)) -> np.ndarray | None:
+        def answer(values: np.ndarray, _kept_alive: object = (self, used)) -> np.ndarray | None:
             if not holds():
                 return None
             with lock:
@@ -83,13 +88,13 @@ class Program:
                 run()
                 return result.copy()
 
-        return call
+        return answer
 
     def start(self, tensors: list[Tensor], team: Team) -> list[Tensor]:
         """The results hold their values after `team.wait()`."""
         results = self.new_results()
-        call, used = self.as_call(tensors + [draw() for draw in self.draws] + results)
-        team.start(call, 1, used)
+        table, used = self.as_call(tensors + self.draw_into(list(map(torch.empty_like, self.drawn))) + results)
+        team.start(table, 1, used)
         return results
 
 

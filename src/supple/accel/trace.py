@@ -40,13 +40,16 @@ _HIDDEN_EFFECTS = {"register_hook", "register_post_accumulate_grad_hook", "backw
 _UNSET = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 _WHERE = "With compile=False, the traceback shows where."
 _DRAWS_LIKE = {"rand_like", "randn_like", "randint_like", "bernoulli_", "normal_", "uniform_", "exponential_"}
+_IN_PLACE = {"randn": Tensor.normal_, "rand": Tensor.uniform_}  # which give the same numbers, in half the time
+
+Fill = Callable[[Tensor], Tensor]
 
 
 class Trace(NamedTuple):
     statements: list[Statement]
     arguments: list[Buffer]  # of the arguments' tensors, and then of the draws
-    draws: list[Callable[[], Tensor]]  # random numbers, which PyTorch draws before each call as it would in it
-    drawn: list[Tensor]  # an example of each
+    draws: list[Fill]  # of random numbers, which PyTorch draws before each call as it would in it
+    drawn: list[Tensor]  # a tensor for each to fill
     results: list[Buffer]
     returned: Any  # what the function returned, with dense tensors
 
@@ -95,7 +98,7 @@ class _Tracer(TorchDispatchMode):
         self.should_check, self.has_convolved = should_check, False
         self.statements: list[Statement] = []
         self.buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
-        self.draws: list[Callable[[], Tensor]] = []
+        self.draws: list[Fill] = []
         self.drawn: list[Tensor] = []
 
     @classmethod
@@ -204,7 +207,8 @@ class _Tracer(TorchDispatchMode):
         generator = kwargs.get("generator") or torch.default_generator
         before, numbers = generator.get_state(), draw()
         generator.set_state(before)
-        self.draws.append(draw)
+        in_place = _IN_PLACE.get(name)
+        self.draws.append(partial(in_place, generator=generator) if in_place else lambda out: out.copy_(draw()))
         self.drawn.append(numbers)
         self.register(numbers, "argument")
         with self:

@@ -1,5 +1,6 @@
 """What every adapter offers."""
 
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -48,6 +49,9 @@ class Adapter:
     def reset(self, seed: int) -> Obs:
         raise NotImplementedError
 
+    def narrow_info(self, keys: Set[str] | None) -> None:
+        """Nobody reads other keys of `info` from now on, so they need not come from other processes. None is all."""
+
     def begin(self, action: Tensor) -> None:
         """May come before `step`, with the same action, so that other processes step while this one updates."""
 
@@ -85,7 +89,7 @@ class Adapter:
             raise EnvError(
                 f"The environment gave a {type(value).__name__} as {what}, but should give numbers."
             ) from None
-        if len(tensor) != self.spaces.num_envs:
+        if tensor.numel() != self.spaces.num_envs:
             raise self._miscounted(len(tensor), f"values as {what}")
         return tensor if self.device is None else to_device(tensor, self.device)
 

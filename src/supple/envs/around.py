@@ -1,5 +1,6 @@
 """An adapter around another, for what holds for every kind of environment."""
 
+from collections.abc import Set
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +42,9 @@ class Around(Adapter):
 
     def hand_out(self) -> Any:
         return self.inner.hand_out()
+
+    def narrow_info(self, keys: Set[str] | None) -> None:
+        self.inner.narrow_info(keys)
 
     def rest(self, index: int) -> None:
         self.inner.rest(index)

@@ -1,6 +1,6 @@
 """One or more `gymnasium.Env`s as an adapter. They reset in the step that ends an episode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +14,7 @@ from supple.envs.adapter import Adapter
 from supple.envs.info import StackedInfo
 from supple.envs.masks import not_always_given
 from supple.envs.parallel.spread import Spread
+from supple.envs.records import Records
 from supple.envs.step import Step
 from supple.envs.stepper import Rules, Start, Stepped, Stepper
 from supple.errors import EnvError
@@ -23,7 +24,6 @@ from supple.system.conventions import MASK_KEY
 from supple.system.seeds import derive_seed
 from supple.system.tensors import Obs
 
-LONGEST_RECORD = 100_000  # steps of an episode; a longer one is cut on resume
 _FLAG_TYPES = frozenset((bool, np.bool_))
 
 
@@ -46,10 +46,10 @@ class Copies(Adapter):
         super().__init__(envs[0] if count == 1 else envs, spaces)
         self.envs, self.spread, self.stepper = envs, spread, spread or Stepper(envs)
         self.all_real, self.all_false = torch.ones(count, dtype=torch.bool), torch.zeros(count, dtype=torch.bool)
-        self.records: list[dict[str, Any] | None] = [None] * count
+        self.count, self.records = count, Records(count)
         self.resting: set[int] = set()
         self.forbidden: list[Tensor] = []  # for each copy's latest observation, if they have masks
-        self.begun: Sequence[Any] | None = None  # the actions that the helpers have already got
+        self.begun: Any = None  # the actions that the helpers have already got
 
     def bind(self, groups: Groups, config: Config) -> None:
         super().bind(groups, config)
@@ -62,12 +62,12 @@ class Copies(Adapter):
 
     def reset(self, seed: int) -> Obs:
         self.resting, self.begun = set(), None
-        starts = self.stepper.reset([derive_seed(seed, "copy", number) for number in range(len(self.records))])
+        starts = self.stepper.reset([derive_seed(seed, "copy", number) for number in range(self.count)])
         return self._after_resets([None] * len(starts), dict(enumerate(starts)))
 
     def _after_resets(self, rows: Sequence[Any], starts: Mapping[int, Start]) -> Obs:
         for number, start in starts.items():
-            self.records[number] = start.record and start.record | {"actions": []}
+            self.records.begin(number, start.record)
             if self.forbidden or start.mask is not None:
                 self._note_mask(number, start.mask)
         obs = self.groups.from_rows(
@@ -83,14 +83,18 @@ class Copies(Adapter):
         if mask is None and not has_ended:
             raise not_always_given()
         forbidden = masks.forbidden(np.ones(masks.size) if mask is None else [mask], 1)
-        self.forbidden = self.forbidden or [forbidden] * len(self.records)
+        self.forbidden = self.forbidden or [forbidden] * self.count
         self.forbidden[number] = forbidden
 
     def rest(self, index: int) -> None:
         if index not in self.resting:
             self.resting.add(index)
-            self.records[index] = None
+            self.records.begin(index, None)
             self.stepper.rest(index)
+
+    def narrow_info(self, keys: Set[str] | None) -> None:
+        if self.spread is not None:
+            self.spread.info_keys = None if keys is None else tuple(keys)
 
     def begin(self, action: Tensor) -> None:
         if self.spread is not None and self.spread.remotes:
@@ -107,7 +111,7 @@ class Copies(Adapter):
         begun, self.begun = self.begun, None
         actions = self._as_given(action) if begun is None else begun
         if self.keeps_records:
-            self._record(action.cpu().numpy() if self.is_flat else actions)
+            self.records.add(action.cpu().numpy() if self.is_flat else actions)
         stepped = self.stepper.step(actions)
         self.seconds += stepped.seconds
         self.processor_seconds += stepped.processor_seconds
@@ -137,13 +141,6 @@ class Copies(Adapter):
         is_plain = _FLAG_TYPES.issuperset(map(type, values))
         return self.all_false if is_plain and not any(values) else self.per_env(values, torch.bool, what)
 
-    def _record(self, actions: Any) -> None:
-        for number, (record, action) in enumerate(zip(self.records, actions.copy(), strict=True)):
-            if record is not None:
-                record["actions"].append(action)
-                if len(record["actions"]) > LONGEST_RECORD:
-                    self.records[number] = None
-
     def _add_masks(self, successor: Obs, stepped: Stepped) -> None:
         if self.forbidden:
             for number, mask in enumerate(stepped.masks):
@@ -163,13 +160,12 @@ class Copies(Adapter):
             self.stepper.close()
 
     def state_dict(self) -> dict[str, Any]:
-        records = [record and record | {"actions": np.array(record["actions"])} for record in self.records]
-        return {"copies": self.stepper.own_states(), "records": records}
+        return {"copies": self.stepper.own_states(), "records": self.records.stored()}
 
     def resume(self, state: dict[str, Any], obs: Obs | None) -> bool:
         own, records = state.get("copies", []), state.get("records", [])
         self.stepper.load_own_states(own)
-        if obs is None or not self.keeps_records or len(records) != len(self.records) or None in records:
+        if obs is None or not self.keeps_records or len(records) != self.count or None in records:
             return False
         in_own_type = self.actions.in_own_type if self.is_flat else lambda action: action
         ends = self.stepper.repeat([(record, [*map(in_own_type, record["actions"].copy())]) for record in records])
@@ -178,7 +174,8 @@ class Copies(Adapter):
             for number, end in enumerate(ends):
                 self._note_mask(number, end.mask, has_ended=True)
             reached[FORBIDDEN] = torch.cat(self.forbidden)
-        self.records = [record | {"actions": list(record["actions"])} for record in records]
+        for number, record in enumerate(records):
+            self.records.begin(number, record, record["actions"])
         self.stepper.load_own_states(own)  # again, because repeating the steps has moved any counters
         return all(name in obs and torch.equal(reached[name], obs[name]) for name in reached)
 

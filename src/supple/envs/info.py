@@ -1,14 +1,23 @@
 """`info` in one form, Gymnasium's for vectors: each key holds an array with an entry for each environment."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 from numbers import Number
+from operator import contains
 from typing import Any
 
 import numpy as np
 
 from supple.errors import EnvError
+from supple.system.conventions import MASK_KEY
 
-COST, INTERVENTION = "cost", "intervene_action"  # keys that training reads
+COST, INTERVENTION, DIVERGED = "cost", "intervene_action", "diverged"
+
+
+def keys_read(logged: Sequence[str] = ()) -> set[str]:
+    """All the keys that supple itself looks up, with those that a dotted name in `logged` reaches through."""
+    own = {COST, INTERVENTION, DIVERGED, MASK_KEY, "is_success", "success", "final_info"}
+    return own | {*logged, *(name.partition(".")[0] for name in logged)}
 
 
 class StackedInfo(Mapping[str, Any]):
@@ -29,6 +38,12 @@ class StackedInfo(Mapping[str, Any]):
         for index, info in enumerate(self.infos):
             stacked[index] = info.get(key)
         return stacked
+
+    def __contains__(self, key: object) -> bool:
+        return any(map(contains, self.infos, repeat(key)))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 (the base class would raise and catch an error)
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys(key for info in self.infos for key in info))

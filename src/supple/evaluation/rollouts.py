@@ -12,7 +12,7 @@ from torch import Tensor
 from supple.config import Config
 from supple.core.collect.episodes import on_host, success_of
 from supple.envs.adapter import Adapter
-from supple.envs.info import find_cost, find_success, look_up
+from supple.envs.info import DIVERGED, find_cost, find_success, keys_read, look_up
 from supple.envs.safe_action import pausing_after
 from supple.envs.step import Step
 from supple.errors import EnvError, SettingError, warn
@@ -155,7 +155,7 @@ def _has_failed(step: Step, env: int, success: float | None) -> bool:
     """Of an episode that has ended. A robot's is truncated where its physics has `diverged`."""
     if success is not None:
         return not success
-    return bool(step.terminated[env]) or bool(success_of(on_host(look_up(step.info, "diverged")), env))
+    return bool(step.terminated[env]) or bool(success_of(on_host(look_up(step.info, DIVERGED)), env))
 
 
 @torch.no_grad()
@@ -171,6 +171,7 @@ def evaluate(
     """Each environment owes a fixed share of the episodes. Taking the first to end would favour the short ones."""
     if not isinstance(episodes, int | np.integer) or episodes < 1:
         raise SettingError(f"`episodes` should be a whole number from 1, not {episodes!r}.")
+    envs.narrow_info(None if in_detail else keys_read())
     with pausing_after(envs):
         return _play(policy, envs, episodes, seed, deterministic, is_cancelled, in_detail)
 

@@ -21,6 +21,7 @@ PLAIN = "obs"  # the name of the only group of a space that is no Dict or Tuple
 PRIVILEGED = ("critic", "privileged_state")
 SMALLEST_CAMERA = 32  # pixels a side
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # as Gymnasium's goal environments name them
+_ARRAY = frozenset((np.ndarray,))
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,16 @@ class Group:
         levels = self.quantised(batch) if batch.is_floating_point() and self.levels else batch
         return shrunk(levels, self.shape, self.image_axes)
 
+    @cached_property
+    def is_plain(self) -> bool:
+        return self.name == PLAIN and isinstance(self.space, spaces.Box)
+
+    def pick_from_each(self, rows: Sequence[Any]) -> list[Any]:
+        return list(rows if self.is_plain and _ARRAY.issuperset(map(type, rows)) else map(self.pick, rows))
+
     def pick(self, obs: Any) -> Any:
         """A plain observation and a group of that name stand for each other: a robot with `vary` adds `critic`."""
-        if self.name == PLAIN and isinstance(self.space, spaces.Box):
+        if self.is_plain:
             is_grouped = isinstance(obs, dict) and PLAIN in obs
             if is_grouped or isinstance(obs, np.ndarray | Tensor | list):
                 return obs[PLAIN] if is_grouped else obs
@@ -302,9 +310,7 @@ class Groups(tuple[Group, ...]):
 
     def from_rows(self, rows: Sequence[Any]) -> Obs:
         """From one observation for each environment."""
-        return {
-            name: tensor for group in self for name, tensor in group.tensors([group.pick(row) for row in rows]).items()
-        }
+        return {name: tensor for group in self for name, tensor in group.tensors(group.pick_from_each(rows)).items()}
 
     def in_own_size(self, obs: Obs) -> Obs:
         """For tensors that have not come through `read`, as an export's do not."""

@@ -34,15 +34,24 @@ INLINE f32 pick_f32(i32 condition, f32 a, f32 b) { return from_bits(pick_i32(con
 INLINE f64 pick_f64(i32 condition, f64 a, f64 b) { return condition ? a : b; }
 
 // Of an array whose length is a multiple of 16. OpenMP would add its lanes one after another, which costs more than
-// a short row does.
+// a short row does. The sums lie in vectors of the processor's own width: GCC keeps wider ones in memory.
+#if defined(__AVX__)
+#define SUM_LANES 8
+#else
+#define SUM_LANES 4
+#endif
 INLINE f32 sum_of(const f32 *terms, i64 count) {
+  typedef f32 Sums __attribute__((vector_size(4 * SUM_LANES)));
+  Sums sums[16 / SUM_LANES] = {0};
+  _Pragma("GCC unroll 8") for (i64 i = 0; i < count; i += 16)
+    _Pragma("GCC unroll 4") for (int part = 0; part < 16 / SUM_LANES; part++) sums[part] += ((const Sums *)(terms + i))[part];
+#if SUM_LANES == 8
   typedef f32 Four __attribute__((vector_size(16)));
-  typedef f32 Eight __attribute__((vector_size(32)));
-  typedef f32 Sixteen __attribute__((vector_size(64)));
-  union { Sixteen whole; Eight halves[2]; } wide = {*(const Sixteen *)terms};
-  for (i64 i = 16; i < count; i += 16) wide.whole += *(const Sixteen *)(terms + i);
-  union { Eight whole; Four halves[2]; } narrow = {wide.halves[0] + wide.halves[1]};
-  Four last = narrow.halves[0] + narrow.halves[1];
+  Sums eight = sums[0] + sums[1];
+  Four last = (Four){eight[0], eight[1], eight[2], eight[3]} + (Four){eight[4], eight[5], eight[6], eight[7]};
+#else
+  Sums last = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+#endif
   return (last[0] + last[2]) + (last[1] + last[3]);
 }
 

@@ -10,6 +10,7 @@ from supple.core.collect.exploration import Explorer
 from supple.core.collect.source import WORKERS_ARE_CUT, Clock, Demand, Source
 from supple.core.record import Arrival
 from supple.envs.adapter import Adapter
+from supple.envs.info import keys_read
 from supple.errors import warn
 from supple.system.seeds import derive_seed
 from supple.system.tensors import Obs
@@ -23,6 +24,7 @@ class Local(Source):
         self.is_paused = False
 
     def start(self, demand: Demand) -> None:
+        self.envs.narrow_info(None if demand.whole_info else keys_read(self.config.log_info))
         self._take_up_episodes()
 
     def calm_down(self, sigma: float) -> None:

@@ -13,7 +13,7 @@ from supple.core.record import SLOTS_OF_A_SOURCE, Batch, Chunk, Field, Record
 from supple.core.replay.batches import Batches
 from supple.core.replay.buffer import Chunks, ReplayBuffer
 from supple.core.replay.indices import Numbers, Uniform, make_indices
-from supple.core.replay.shifts import Shifts
+from supple.core.replay.shifts import Offsets, Shifts
 from supple.spaces import ActionMap, Groups
 from supple.system.seeds import Random
 from supple.system.tensors import Tree, leaves, map_tensors, with_leaves
@@ -52,7 +52,7 @@ class Draws(NamedTuple):
     """The random numbers of some batches. Along each tensor's last axis, every batch has an equal slice."""
 
     shares: tuple[Numbers, ...]  # for each source's share of a batch
-    shifts: dict[str, Tensor]
+    shifts: Offsets
 
 
 class Stored(NamedTuple):
@@ -98,7 +98,7 @@ class Replay:
         self.batches_at_once = 1 if self.wants_errors else max(BYTES_SAMPLED_AT_ONCE // batch_bytes, 1)
         self._take_errors = accelerator.compile(self._hand_to_indices, "Sampling", can=device.type == "cpu")
         self.gather = accelerator.compile(self._gather_one, "Sampling", can=device.type == "cpu")
-        self._compiled_for: list[tuple[ReplayBuffer, int]] = []
+        self._layout: object = None
 
     @property
     def samples(self) -> int:
@@ -183,14 +183,20 @@ class Replay:
                 left -= size
         return [_Share(self.batches, self.indices, left), *others] if left else others
 
-    def draw(self, count: int) -> Draws:
-        """All the randomness of `count` batches."""
-        shares = self._shares()
-        if (drawn_from := [(share.batches.buffer, share.size) for share in shares]) != self._compiled_for:
-            self._compiled_for = drawn_from
+    def layout(self) -> object:
+        """While it is equal, `draw` takes the same random numbers, and `gather` makes the same use of them."""
+        now = [(batches.buffer, batches.buffer.is_uneven, size) for batches, _, size in self._shares()]
+        if now != self._layout:
+            self._layout = now
             self.gather.forget()
-        numbers = (indices.draw(batches.buffer, self.random, count * size) for batches, indices, size in shares)
-        return Draws(tuple(numbers), self.shifts.draw(self.random, count * self.samples))
+        return now
+
+    def draw(self, count: int, random: Random | None = None) -> Draws:
+        """All the randomness of `count` batches, each tensor just as `random` gave it."""
+        self.layout()
+        random = random or self.random
+        numbers = (indices.draw(batches.buffer, random, count * size) for batches, indices, size in self._shares())
+        return Draws(tuple(numbers), self.shifts.draw(random, count * self.samples))
 
     def _gather_one(self, draws: Draws) -> Batch:
         batch, augmentation = self._gather(draws, 1), self.augmentation

@@ -8,10 +8,11 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
+import numpy as np
 
 from supple.envs.parallel.packing import pack, pack_whole
 from supple.envs.parallel.reach import Objects
-from supple.envs.stepper import Stepper
+from supple.envs.stepper import Stepped, Stepper
 from supple.errors import EnvError
 from supple.system.failure import Failure
 from supple.system.process import linger, readiness
@@ -38,6 +39,18 @@ class Share(Stepper):
                     "Register the id inside the factory, or pass the id itself as `env`."
                 ) from error
         self.put(made.take(numbers))
+
+    def step_briefly(self, actions: Sequence[Any], info_keys: Sequence[str] | None) -> Stepped:
+        """A step in the form that is quickest to send."""
+        stepped = self.step(actions)
+        rows, rewards, infos = stepped.rows, stepped.rewards, stepped.infos
+        if {type(row) for row in rows} == {np.ndarray} and len({(row.shape, row.dtype) for row in rows}) == 1:
+            rows = np.array(rows) if rows[0].ndim and rows[0].dtype.kind in "biuf" else rows  # type: ignore[assignment]
+        if all(isinstance(reward, float) for reward in rewards):
+            rewards = list(map(float, rewards))
+        if info_keys is not None:
+            infos = [{key: info[key] for key in info.keys() & info_keys} for info in infos]
+        return stepped._replace(rows=rows, rewards=rewards, infos=infos)
 
     def load_module(self, name: str) -> None:
         import_module(name)

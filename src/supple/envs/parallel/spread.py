@@ -5,10 +5,10 @@ A copy's seed and actions depend on its number alone, so where it steps changes 
 
 import math
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, chain, count, pairwise
 from typing import Any
 
 from supple.envs.parallel.helper import Helper, LostError
@@ -82,6 +82,7 @@ class Spread:
         self.followers: set[Spread] = set()  # which have copies in these helpers too
         self.remotes: list[Remote] = []
         self.rules, self.steps = Rules(), 0
+        self.info_keys: Sequence[str] | None = None  # those that helpers send; None is all
         self.has_begun = False
 
     @property
@@ -165,7 +166,7 @@ class Spread:
     def begin(self, actions: Sequence[Any]) -> None:
         for remote in self.remotes:
             if remote.starts is None:
-                remote.send("step", remote.part(actions))
+                remote.send("step_briefly", remote.part(actions), self.info_keys)
         self.has_begun = True
 
     def step(self, actions: Sequence[Any]) -> Stepped:
@@ -318,21 +319,9 @@ def equal_shares(copies: int, processes: int) -> list[int]:
 
 
 def _joined(parts: list[Stepped]) -> Stepped:
-    def chained(columns: Iterable[Sequence[Any]]) -> list[Any]:
-        return [value for column in columns for value in column]
-
     rows, rewards, terminated, truncated, infos, masks, starts, seconds, worked, lost = zip(*parts, strict=True)
     if any(masks):
         masks = tuple(part.masks or [None] * len(part.rows) for part in parts)
-    return Stepped(
-        chained(rows),
-        chained(rewards),
-        chained(terminated),
-        chained(truncated),
-        chained(infos),
-        chained(masks),
-        {number: start for own in starts for number, start in own.items()},
-        sum(seconds),
-        sum(worked),
-        chained(lost),
-    )
+    columns = ([*chain(*column)] for column in (rows, rewards, terminated, truncated, infos, masks))
+    all_starts = {number: start for own in starts for number, start in own.items()}
+    return Stepped._make([*columns, all_starts, sum(seconds), sum(worked), [*chain(*lost)]])
