@@ -82,7 +82,7 @@ class Toolchain:
 
     def __init__(self, command: tuple[str, ...], folder: Path) -> None:
         self.command, self.cache = command, Cache(folder)
-        self.functions: dict[str, int] = {}  # addresses: of kernels by their code, and of products by their name
+        self.functions: dict[str, int] = {}  # addresses: of kernels by their code, and of the runtime's by its name
         self.libraries: dict[str, ctypes.CDLL] = {}  # of the runtime
         self.failure: CompilerError | None = None  # where it has never built anything
         self.flags = [*FLAGS, *processor_flags(command, sys.platform, platform.machine())]
@@ -99,7 +99,8 @@ class Toolchain:
         with ThreadPoolExecutor(cores()) as pool:
             libraries = list(pool.map(self._load, [*map(runtime_unit, missing), *map(kernel_unit, groups)]))
         runtime = dict(zip(missing, libraries, strict=False))
-        self.functions |= {name: _address(own.supple_product) for name, own in runtime.items() if name != "team"}
+        for name, library in runtime.items():
+            self.functions[name] = _address(library.supple_run_lanes if name == "team" else library.supple_product)
         self.libraries |= runtime
         for group, library in zip(groups, libraries[len(missing) :], strict=True):
             self.functions |= {code: _address(library[f"kernel{number}"]) for number, code in enumerate(group)}

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from supple.accel.tiles import LARGE, PARTS
+
 Sizes = Sequence[int]
 FEW_CHANNELS = 8  # fewer do not fill a vector, so such an image keeps its layout
-PARTS = 8  # of a batch, whose gradients threads sum side by side
+FEW_PARTS = 8  # of a small batch, whose gradients threads sum side by side
 
 
 def convolution(
@@ -36,7 +38,8 @@ def convolution_backward(
     *form, wanted = rest
     if not _is_known(x, weight, dilation, *form):
         return NotImplemented
-    stride, padding, parts = _per_axis(x, stride), _per_axis(x, padding), math.gcd(len(x), PARTS)
+    stride, padding = _per_axis(x, stride), _per_axis(x, padding)
+    parts = math.gcd(len(x), PARTS if x.nbytes >= LARGE else FEW_PARTS)
     rows = grad.movedim(1, -1).contiguous().view(parts, -1, len(weight))
     of_weight = None
     if wanted[1]:

@@ -103,11 +103,27 @@ class _Emitter:
                 place, own_level = self.place(view)
                 code = f"{view.offset} + {place}" if view.buffer is None else self.element(view, *names)
                 level = max(level, own_level)
+                code = self.widened(code) if self.is_spaced_bytes(view) else code
             if (key := f"{node.dtype} {code}") not in self.variables:
                 self.variables[key] = (f"v{len(self.variables)}", level)
                 self.levels[level].append(f"{_register_type(node.dtype)} {self.variables[key][0]} = {code};")
             known[node] = self.variables[key]
         return known[value]
+
+    def is_spaced_bytes(self, view: View) -> bool:
+        """As one colour of an image is. GCC vectorises no loop that reads them."""
+        if view.dtype != torch.uint8 or view.is_indexed or self.scatters or len(self.shape) < 2:
+            return False
+        assert self.inner is not None
+        return SHORT_AXIS <= self.shape[self.inner] <= LONGEST_KEPT_ROW and view.strides_in(self.shape)[self.inner] > 1
+
+    def widened(self, element: str) -> str:
+        """A loop of its own reads the row first."""
+        assert self.inner is not None
+        name, index, length = f"row{len(self.levels[2])}", f"i{self.inner}", self.shape[self.inner]
+        self.levels[2] += [f"i32 {name}[{length}];", f"for (i64 {index} = 0; {index} < {length}; {index}++)"]
+        self.levels[2].append(f"{name}[{index}] = {element};")
+        return f"{name}[{index}]"
 
     def function(self) -> Function:
         for loop in self.kernel.loops:

@@ -1,7 +1,7 @@
 """From steps to what `c/team.c` runs: a place for each buffer, and tables of functions and their pointers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import groupby
 from typing import Any
@@ -14,10 +14,14 @@ from supple.accel.build import Toolchain
 from supple.accel.emit import Function, emit
 from supple.accel.ir import Axes, Buffer, Check, Matmul, TorchCall, View
 from supple.accel.optimize import Kernel, Step
+from supple.accel.tiles import PARTS, Part, Tiles
 
 ALIGNMENT = 64
 STAGGER = 192  # bytes between buffers, or those of round sizes would fight for the same sets of the cache
 WORTH_THREADS = 250_000  # multiplications of a matrix product
+LANES = 16  # among which tiles deal out their parts. Each has scratch of its own, and so may have a thread of its own
+
+Row = tuple[int, int, int]  # a `Step` of `c/team.c`
 
 
 class Linker:
@@ -25,7 +29,7 @@ class Linker:
 
     def __init__(
         self,
-        steps: list[Step],
+        steps: list[Step | Tiles],
         toolchain: Toolchain,
         moving: list[Buffer],
         scratch: torch.UntypedStorage,
@@ -33,12 +37,14 @@ class Linker:
     ) -> None:
         self.steps, self.scratch, self.offsets = steps, scratch, offsets
         self.moving = {buffer: number for number, buffer in enumerate(moving)}
-        self.functions = {step: emit(step) for step in steps if isinstance(step, Kernel)}
-        products = [_product(step) for step in steps if isinstance(step, Matmul)]
+        plain = [own for step in steps for own in (_steps_of(step) if isinstance(step, Tiles) else [step])]
+        self.functions = {step: emit(step) for step in plain if isinstance(step, Kernel)}
+        products = [_product(step) for step in plain if isinstance(step, Matmul)]
         self.addresses = toolchain.addresses([function.code for function in self.functions.values()], products)
         self.errors = [step.error for step in steps if isinstance(step, Check)]
         self.kept_alive: dict[int, object] = {}  # all that the tables point at
         self.places: dict[Axes, int] = {}  # the addresses of the tables of `_places`
+        self.patches: list[tuple[int, int, int, int]] = []  # of the table that is being made
 
     def stages(self) -> list[int | Callable[[], None]]:
         """Runs of steps in C, between the calls that stay with PyTorch."""
@@ -49,7 +55,8 @@ class Linker:
         return stages
 
     def is_shared(self) -> bool:
-        return any(self._function(step).rows > 1 for step in self.steps if isinstance(step, Kernel | Matmul))
+        plain = (self._function(step).rows > 1 for step in self.steps if isinstance(step, Kernel | Matmul))
+        return any(plain) or any(isinstance(step, Tiles) for step in self.steps)
 
     def _function(self, step: Kernel | Matmul | Check) -> Function:
         if isinstance(step, Kernel):
@@ -61,29 +68,44 @@ class Linker:
         sign = 1 if members * rows * inner * max(columns, 16) >= WORTH_THREADS else -1
         return Function(_product(step), step.reads + step.writes, sign * members * rows)
 
-    def _table(self, steps: Sequence[Kernel | Matmul | Check]) -> int:
+    def _table(self, steps: Sequence[Kernel | Matmul | Check | Tiles]) -> int:
         """The address of a `Program` of `c/team.c`."""
-        words: list[int] = []
-        rows, patches = [], []
-        for step in steps:
-            function = self._function(step)
-            rows.append((self.addresses[function.code] if function.code else 0, len(words), function.rows))
-            for view in function.pointers:
-                assert view.buffer is not None
-                offset = view.offset * view.dtype.itemsize
-                if view.buffer in self.moving:
-                    patches.append((len(words), self.moving[view.buffer], offset, view.buffer.nbytes))
-                    words.append(0)
-                else:
-                    storage, start = self._memory(view.buffer)
-                    words.append(storage.data_ptr() + start + offset)
-            if isinstance(step, Matmul):
-                a, b = ([stride for _, stride in view.axes] for view in step.reads)
-                words += [*step.sizes[1:], *(map(self._places, step.parts) if step.parts else a), *b]
+        self.patches = []
+        rows = [self._row_of_tiles(step) if isinstance(step, Tiles) else self._row(step) for step in steps]
+        return self._kept([self._kept(rows), len(rows), self._kept(self.patches), len(self.patches)])
+
+    def _row(self, step: Kernel | Matmul | Check, moved: Callable[[View], View] = lambda view: view) -> Row:
+        function = self._function(step)
+        words, patches = list[int](), []
+        for view in map(moved, function.pointers):
+            assert view.buffer is not None
+            offset = view.offset * view.dtype.itemsize
+            if view.buffer in self.moving:
+                patches.append((len(words), self.moving[view.buffer], offset, view.buffer.nbytes))
+                words.append(0)
+            else:
+                storage, start = self._memory(view.buffer)
+                words.append(storage.data_ptr() + start + offset)
+        if isinstance(step, Matmul):
+            a, b = ([stride for _, stride in view.axes] for view in step.reads)
+            words += [*step.sizes[1:], *(map(self._places, step.parts) if step.parts else a), *b]
         pointers = self._kept(words)
-        step_table = self._kept([(code, pointers + 8 * first, count) for code, first, count in rows])
-        patch_table = self._kept([(pointers + 8 * place, *rest) for place, *rest in patches])
-        return self._kept([step_table, len(rows), patch_table, len(patches)])
+        self.patches += [(pointers + 8 * place, number, offset, size) for place, number, offset, size in patches]
+        return self.addresses[function.code] if function.code else 0, pointers, function.rows
+
+    def _row_of_tiles(self, tiles: Tiles) -> Row:
+        """Its rows are the lanes, each of which is a program."""
+        offsets, size = _lay_out_lane(tiles)
+
+        def moved(part: Part, index: int, view: View) -> View:
+            if view.buffer not in offsets:
+                return view._replace(offset=view.offset + index * part.strides[view[:3]])
+            start = (index * LANES // PARTS * size + offsets[view.buffer]) // view.dtype.itemsize
+            return view._replace(buffer=tiles.room, offset=start + view.offset)
+
+        rows = [self._row(part.step, partial(moved, part, index)) for index in range(PARTS) for part in tiles.parts]
+        lanes = [self._kept([self._kept(own), len(own), 0, 0]) for own in np.split(np.array(rows, np.int64), LANES)]
+        return self.addresses["team"], self._kept([0, 0, LANES, *lanes]), LANES
 
     def _places(self, axes: Axes) -> int:
         """The address of a table of the place of each flat index."""
@@ -129,12 +151,31 @@ def _call_torch(operation: Callable[[], Any], places: list[Tensor | None]) -> No
             place.copy_(value)
 
 
-def lay_out(steps: list[Step]) -> tuple[dict[Buffer, int], int]:
-    """Each scratch buffer's offset, and the size of all. A buffer takes the place of its size that was freed last."""
-    touched = [
-        dict.fromkeys(view.buffer for view in step.reads + step.writes if view.buffer and view.buffer.kind == "scratch")
-        for step in steps
-    ]
+def _steps_of(tiles: Tiles) -> list[Step]:
+    return [part.step for part in tiles.parts]
+
+
+def lay_out(steps: list[Step | Tiles]) -> tuple[dict[Buffer, int], int]:
+    """Each scratch buffer's offset, and the size of all."""
+    touched = []
+    for step in steps:
+        touched.append([buffer for buffer in _buffers(step) if buffer.kind == "scratch"])
+        if isinstance(step, Tiles):
+            step.room.nbytes = LANES * _lay_out_lane(step)[1]
+            touched[-1].append(step.room)
+    return _packed(touched, 1)
+
+
+def _lay_out_lane(tiles: Tiles) -> tuple[dict[Buffer, int], int]:
+    return _packed([[buffer for buffer in _buffers(step) if buffer in tiles.inner] for step in _steps_of(tiles)], PARTS)
+
+
+def _buffers(step: Step | Tiles) -> Iterable[Buffer]:
+    return dict.fromkeys(view.buffer for view in step.reads + step.writes if view.buffer)
+
+
+def _packed(touched: list[list[Buffer]], parts: int) -> tuple[dict[Buffer, int], int]:
+    """With room for one of so many parts of each buffer. It takes the place of its size that was freed last."""
     last_use = {buffer: place for place, buffers in enumerate(touched) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     free: dict[int, list[int]] = defaultdict(list)
@@ -144,8 +185,8 @@ def lay_out(steps: list[Step]) -> tuple[dict[Buffer, int], int]:
             if buffer not in offsets and free[buffer.nbytes]:
                 offsets[buffer] = free[buffer.nbytes].pop()
             elif buffer not in offsets:
-                offsets[buffer] = size
-                size += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT + STAGGER * (buffer.nbytes >= 4096)
+                offsets[buffer], own = size, buffer.nbytes // parts
+                size += -(-own // ALIGNMENT) * ALIGNMENT + STAGGER * (own >= 4096)
         for buffer in buffers:
             if last_use[buffer] == place:
                 free[buffer.nbytes].append(offsets[buffer])

@@ -18,6 +18,7 @@ from supple.accel.link import Linker, lay_out
 from supple.accel.locks import new_lock
 from supple.accel.optimize import optimize
 from supple.accel.team import Team, runtime_of
+from supple.accel.tiles import tiled
 from supple.accel.trace import Trace
 from supple.system.tensors import leaves
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 class Program:
     def __init__(self, trace: Trace, toolchain: Toolchain, siblings: Iterable["Program"] = ()) -> None:
         """It shares the scratch of a sibling that has enough, which saves memory and keeps it in the cache."""
-        steps = optimize(trace.statements)
+        steps = tiled(optimize(trace.statements))
         offsets, size = lay_out(steps)
         roomy = next((sibling for sibling in siblings if sibling.scratch.nbytes() >= size), None)
         self.scratch: torch.UntypedStorage = roomy.scratch if roomy else torch.UntypedStorage(size, device="cpu")

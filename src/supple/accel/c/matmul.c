@@ -97,7 +97,7 @@ INLINE void multiply_tiles(Left a, Panel panel, Matrix out, i64 rows, int depth,
       row[i] = a.data + PLACE(a.down, LEAST(top + i, rows - 1));
       UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
     }
-    for (i64 k = 0; k < depth; k++)
+    _Pragma("GCC unroll 4") for (i64 k = 0; k < depth; k++)
       UNROLLED for (int i = 0; i < ROWS; i++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += row[i][PLACE(a.across, k)] * panel[k][v];
     if (top + ROWS <= rows && columns == vectors * LANES) {

@@ -81,6 +81,16 @@ static i64 run(Team *team, int own, Call call, i64 part) {
   return 0;
 }
 
+// The function of a step whose rows are programs, with no check and no patch. Whatever its share, a thread takes the
+// next one that nobody has begun, so a slow core holds up nobody.
+typedef struct { _Atomic i64 begun, shared; i64 count; const Program *programs[]; } Lanes;
+EXPORT void supple_run_lanes(void *const *pointers, i64 start, i64 stop) {
+  Lanes *lanes = (Lanes *)pointers;
+  if (start == stop) return;
+  for (i64 lane; (lane = lanes->begun++) < lanes->count;) run(0, 0, (Call){lanes->programs[lane], 0}, 0);
+  if ((lanes->shared += stop - start) == lanes->count) lanes->begun = lanes->shared = 0;
+}
+
 // Does a share that is offered, or else the next queued call if nobody else has begun it.
 static int find_work(Team *team, int own) {
   Seat *seat = &team->seats[own];
