@@ -14,7 +14,9 @@ from torch.nn import functional
 
 from supple.accel.build import toolchain
 from supple.accel.decompose import DECOMPOSITIONS
+from supple.accel.ir import Matmul
 from supple.accel.lower import LOWERINGS
+from supple.accel.optimize import optimize
 from supple.accel.program import Program
 from supple.accel.trace import trace
 from tests.support import programs
@@ -154,6 +156,16 @@ def test_a_convolution_and_its_gradients_run_in_c_and_agree_with_pytorch(seed):
     got, left_to_pytorch = natively(function, *given)
     torch.testing.assert_close(got, function(*given), rtol=1e-4, atol=1e-4)
     assert not left_to_pytorch
+
+
+def test_a_product_computes_only_the_columns_that_are_read():
+    def function(a, b):
+        return (a @ b).sum(0)[:, 30:35].tanh()
+
+    given = torch.randn(2, 9, 7), torch.randn(2, 7, 40)
+    steps = optimize(trace(function, given).statements)
+    assert [step.sizes for step in steps if isinstance(step, Matmul)] == [(2, 9, 7, 5)]
+    torch.testing.assert_close(natively(function, *given)[0], function(*given))
 
 
 def test_an_unknown_operation_stays_with_pytorch_and_the_rest_does_not():

@@ -11,6 +11,8 @@ from supple.accel.team import Team
 from supple.accel.trace import trace
 from tests.support import programs
 
+SEEDS = (5, 20, 48, 68, 69, 73, 74, 77)  # of functions whose steps can be cut
+
 
 @pytest.fixture
 def made(monkeypatch):
@@ -54,6 +56,6 @@ def test_random_functions_agree_with_pytorch_in_parts(made, monkeypatch):
     ):
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(link, "LANES", 2)
-    for seed in range(20):
+    for seed in SEEDS:
         programs.check(seed)
-    assert len(made) >= 5
+    assert len(made) >= len(SEEDS)

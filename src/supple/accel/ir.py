@@ -77,6 +77,10 @@ class View(NamedTuple):
                 inside, _ = 1, axes.pop()
         return strides[::-1]
 
+    def reach(self, period: int = 0) -> int:
+        """How far its last place lies from its first, without the strides that are multiples of `period`."""
+        return sum((size - 1) * stride for size, stride in self.axes if not period or stride % period)
+
     def may_overlap(self, other: "View") -> bool:
         if self.buffer is not other.buffer:
             return False
@@ -84,7 +88,7 @@ class View(NamedTuple):
             return True
         # Modulo one of their strides, slices such as the chunks of a row lie in runs that can be told apart.
         for period in (0, *(stride for _, stride in self.axes if stride > 1)):
-            own, others = (_reach(view.axes, period) for view in (self, other))
+            own, others = self.reach(period), other.reach(period)
             gap = other.offset - self.offset
             if (own < gap % period < period - others) if period else (gap > own or -gap > others):
                 return False
@@ -113,10 +117,6 @@ class View(NamedTuple):
                 size, step = size // count, step * count
             axes.append((size, 0))
         return self._replace(offset=offset, axes=merged(reversed(axes)))
-
-
-def _reach(axes: Axes, period: int) -> int:
-    return sum((size - 1) * stride for size, stride in axes if not period or stride % period)
 
 
 def merged(axes: Iterable[tuple[int, int]]) -> Axes:

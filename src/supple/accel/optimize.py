@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from supple.accel.ir import Buffer, Check, Expr, Loop, Matmul, Statement, TorchCall, View, common_shape
+from supple.accel.narrow import narrowed
 from supple.accel.ops import OPS
 
 CHEAP = 6  # operations that cost less to repeat than their result does to store and load
@@ -51,7 +52,7 @@ def optimize(statements: list[Statement]) -> list[Step]:
 
 
 def simplified(statements: list[Statement]) -> list[Statement]:
-    return _needed(_inlined(_needed(statements)))
+    return narrowed(_needed(_inlined(_needed(statements))))
 
 
 def without_repeats(statements: list[Statement]) -> list[Statement]:

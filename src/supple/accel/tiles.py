@@ -26,9 +26,9 @@ class Part(NamedTuple):
     def stays_apart(self, view: View) -> bool:
         """Whether each part keeps to its own share of the buffer."""
         assert view.buffer is not None
-        stride, reach = self.strides[view[:3]], sum((size - 1) * step for size, step in view.axes)
+        stride = self.strides[view[:3]]
         is_even = stride * PARTS * view.dtype.itemsize == view.buffer.nbytes
-        return is_even and not view.is_indexed and view.offset + reach < stride
+        return is_even and not view.is_indexed and view.offset + view.reach() < stride
 
 
 class Tiles:

@@ -20,6 +20,7 @@ WINDOW_STEPS, WINDOW_SECONDS = 8, 0.15  # that a timing takes at least
 FIRST_REST, LONGEST_REST = 3.0, 60.0  # seconds between two looks
 WORTH_A_LOOK = 3.0  # seconds that the run has lasted, or has yet to last
 WORTH_A_MOVE, WORTH_A_CHANGE = 0.93, 0.98  # of the time of a step
+MOST_DRIFT = 1.15
 CROWDED = 0.8  # a thread's share of its core
 AWAKE_SECONDS = 0.003
 # What the timings cannot tell beforehand. They only choose what is tried.
@@ -139,7 +140,9 @@ class _Search:
             timing = yield from self._time()
         self._move(spread, counts)
         after, has_grown = (yield from self._best_plan()), len(counts) > len(before)
-        pays = after.whole <= timing.whole * (WORTH_A_MOVE if has_grown else 1 / WORTH_A_MOVE)
+        # A machine's speed drifts by more than a move gains. The simulator's own time tells by how much.
+        drift = max(after.stepping / timing.stepping, 1) if timing.stepping else 1
+        pays = after.whole <= timing.whole * min(drift, MOST_DRIFT) * (WORTH_A_MOVE if has_grown else 1 / WORTH_A_MOVE)
         if not pays or (has_grown and not after.has_a_core):  # a core that is taken from another run is no gain
             self._move(spread, before)
             self._apply(plan)

@@ -44,6 +44,10 @@ class Helper:
         self._end = weakref.finalize(self, self.process.close)
         return self.process
 
+    @property
+    def is_ready(self) -> bool:
+        return self.process is not None and not self.owes_answer
+
     def has_answer(self) -> bool:
         return self.process is None or self.process.wait(0)
 

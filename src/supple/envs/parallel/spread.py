@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import accumulate, chain, count, pairwise
+from itertools import accumulate, chain, count, pairwise, takewhile
 from typing import Any
 
 from supple.envs.parallel.helper import Helper, LostError
@@ -91,10 +91,11 @@ class Spread:
         return [len(self.home.envs), *(len(remote.numbers) for remote in self.remotes)]
 
     def follow(self, other: "Spread") -> None:
-        """Takes equal shares in the processes that the other one uses just now."""
+        """Takes equal shares in the other one's processes, even in those that it has left to the update."""
         self.helpers, self.owns_helpers = other.helpers, False
         other.followers.add(self)
-        counts = equal_shares(sum(self.counts), min(len(other.counts), sum(self.counts)))[::-1]
+        idle = takewhile(lambda helper: helper.is_ready, other.helpers[len(other.remotes) :])
+        counts = equal_shares(sum(self.counts), min(len(other.counts) + len([*idle]), sum(self.counts)))[::-1]
         if self.may_move and counts != self.counts:
             self.arrange(counts)
 
