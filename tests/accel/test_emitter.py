@@ -158,6 +158,21 @@ def test_a_convolution_and_its_gradients_run_in_c_and_agree_with_pytorch(seed):
     assert not left_to_pytorch
 
 
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(21, 64, 64), (300, 192, 128), (128, 512, 64)])
+def test_skipping_zeros_changes_no_bit_of_a_product(rows, inner, columns):
+    def products(a, a_turned, b, b_turned):
+        return torch.stack([a @ b, a_turned.T @ b, a @ b_turned.T])
+
+    def of(a, b):
+        return natively(products, a, a.T.contiguous(), b, b.T.contiguous())[0]
+
+    a, b = torch.randn(rows, inner).relu(), torch.randn(inner, columns)
+    among_dense_rows = torch.cat([a[:, None], torch.randn(rows, 3, inner)], 1).flatten(0, 1)
+    assert torch.equal(of(a, b), of(among_dense_rows, b)[:, ::4])
+    b[-1, -1], a[0, 0] = math.inf, math.nan
+    torch.testing.assert_close(of(a, b), (a @ b).expand(3, -1, -1), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 def test_a_product_computes_only_the_columns_that_are_read():
     def function(a, b):
         return (a @ b).sum(0)[:, 30:35].tanh()

@@ -47,7 +47,8 @@ def runtime_unit(name: str) -> Unit:
     """`name` is "team", or one of the two products, "matmul" and "windows"."""
     if name == "team":
         return Unit(read_sources("common.h", "threads.h", "team.c", "watch.c"), ())
-    return Unit(read_sources("common.h", "matmul.c"), ("-ffp-contract=fast", f"-DWINDOWS={int(name == 'windows')}"))
+    source = read_sources("common.h", "dense.h", "sparse.h", "matmul.c")
+    return Unit(source, ("-ffp-contract=fast", f"-DWINDOWS={int(name == 'windows')}"))
 
 
 def kernel_unit(kernels: Iterable[str]) -> Unit:
