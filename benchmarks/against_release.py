@@ -31,6 +31,7 @@ MUJOCO = ("Hopper-v4", "HalfCheetah-v4", "Walker2d-v4", "Ant-v4", "Humanoid-v4")
 FIXED = {"n_step": 2, "final_gamma": None, "critic": {"target_rule": "min"}, "actor": {"reduction": "min"}}
 CONFIGS = {env: {"env": env} for env in MUJOCO} | {"one copy": {"env": "Pendulum-v1", "num_envs": 1}}
 INTERVAL = 16_000  # steps between the release's evaluations
+SLICES = 10  # of a turn, in which the sides alternate: a shared machine's speed changes twofold within seconds
 WRITE_CONFIGS = """
 import json, sys, supple
 for name, settings in json.loads(sys.argv[2]).items():
@@ -72,7 +73,8 @@ class Bench:
                 learn()
             sides["released"](self.steps(200))  # which finishes compiling
             sides["now"](self.steps(settling))
-            turns = [{side: learn(self.steps(steps)) for side, learn in sides.items()} for _ in range(self.turns)]
+            slices = range(self.turns * SLICES)
+            turns = [{side: learn(self.steps(steps // SLICES)) for side, learn in sides.items()} for _ in slices]
         whole, evaluating = (
             {side: sum(turn[side][part] for turn in turns) for side in sides} for part in ("whole", "evaluating")
         )

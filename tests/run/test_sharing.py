@@ -17,7 +17,7 @@ def spread_of(agent):
 
 
 def with_timings(monkeypatch, timing_of):
-    def time(self, seconds=None):
+    def time(self, *window):
         yield
         return timing_of(self)
 

@@ -232,7 +232,11 @@ def _form(tree: Any, tensors: list[Tensor], parts: int) -> Hashable:
     """All of `tree` but its tensors' values. This is on every call's way, and so it is written for speed."""
     form: list[Any] = list(tree) if type(tree) is dict else []
     for part in tree.values() if type(tree) is dict else tree:
-        if isinstance(part, Tensor):
+        if (kind := type(part)) is dict:
+            form.append(_form(part, tensors, parts) if part else ())
+        elif part is None or kind is bool:
+            form.append(part)
+        elif isinstance(part, Tensor):
             tensors.append(part.contiguous())
             form += part.shape if parts == 1 else (len(part) // parts, *part.shape[1:]), part.dtype, part.is_cpu
         else:

@@ -23,6 +23,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _TABLES = ("_modules", "_parameters", "_buffers")
 _UNREAD = set(vars(nn.Module())) - {"training", *_TABLES}  # in a forward pass
 _gradient_hooks, _requires_grad = attrgetter("_backward_hooks"), attrgetter("requires_grad")
+_address_of, _strides = Tensor.data_ptr, Tensor.stride
 
 Place = tuple[Any, Any]  # a dict or a list, and a key of it
 
@@ -91,8 +92,7 @@ class Guard:
         self._runtime, self._is_identical = runtime, partial(check, table)
 
     def _measures(self) -> list[Any]:
-        places = *map(Tensor.data_ptr, self.tensors), *map(Tensor.stride, self.squares)
-        return [*places, *map(_requires_grad, self.weights)]
+        return [*map(_address_of, self.tensors), *map(_strides, self.squares), *map(_requires_grad, self.weights)]
 
     def _watch(self, container: Any, keys: Iterable[Any], *, follows: bool = True) -> None:
         for key in list(keys):

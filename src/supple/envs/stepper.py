@@ -15,6 +15,8 @@ from supple.envs.info import COST
 from supple.envs.layers import load_own_state, own_state
 from supple.errors import EnvError
 
+QUICK_SECONDS = 1e-4  # of a step that is not worth reading the processor's clock for
+
 
 class Rules(NamedTuple):
     limit: int | None = None  # steps of an episode
@@ -62,7 +64,7 @@ class Stepper:
     def __init__(self, envs: list[gymnasium.Env], first: int = 0) -> None:
         self.envs, self.copies = envs, [Copy(first + place) for place in range(len(envs))]
         self.rules = Rules()
-        self.has_masks = self.has_resting = False
+        self.has_masks = self.has_resting = self.is_quick = False
 
     def bind(self, rules: Rules) -> None:
         self.rules = rules
@@ -75,7 +77,7 @@ class Stepper:
         self.copies[number - self.copies[0].number].is_resting = self.has_resting = True
 
     def step(self, actions: Sequence[Any]) -> Stepped:
-        started, worked = perf_counter(), thread_time()
+        started, worked = perf_counter(), None if self.is_quick else thread_time()
         if self.has_resting:
             results = [self._step_or_rest(place, action) for place, action in enumerate(actions)]
         else:
@@ -97,8 +99,9 @@ class Stepper:
             rows = tuple(_kept(row) if end else row for row, end in zip(rows, ends, strict=True))
             infos, masks = tuple(map(dict, infos)), _kept(masks)
             starts = {self.copies[place].number: self._reset(place, None) for place, end in enumerate(ends) if end}
-        seconds = perf_counter() - started, thread_time() - worked
-        return Stepped(rows, rewards, terminated, truncated, infos, masks, starts, *seconds)
+        seconds = perf_counter() - started
+        on_core, self.is_quick = seconds if worked is None else thread_time() - worked, seconds < QUICK_SECONDS
+        return Stepped(rows, rewards, terminated, truncated, infos, masks, starts, seconds, on_core)
 
     def _step_or_rest(self, place: int, action: Any) -> Any:
         copy = self.copies[place]

@@ -81,8 +81,10 @@ def as_executed(record: Record, info: Mapping[str, Any], actions: ActionMap) -> 
 
 def executed_actions(info: Mapping[str, Any], actions: ActionMap) -> dict[int, Tensor]:
     """For each environment that reports one: a row in the environment's units."""
-    executed = {}
-    for env, value in reported_actions(info).items():
+    executed: dict[int, Tensor] = {}
+    if not (reported := reported_actions(info)):
+        return executed
+    for env, value in reported.items():
         try:
             executed[env] = actions.read(value, 1, False).cpu()
         except SpaceError as error:

@@ -17,6 +17,7 @@ from supple.envs.vector import Pool
 from supple.system.quota import cores
 
 WINDOW_STEPS, WINDOW_SECONDS = 8, 0.15  # that a timing takes at least
+TURNS = 3  # into which the timing of rival plans is cut
 FIRST_REST, LONGEST_REST = 3.0, 60.0  # seconds between two looks
 WORTH_A_LOOK = 3.0  # seconds that the run has lasted, or has yet to last
 WORTH_A_MOVE, WORTH_A_CHANGE = 0.93, 0.98  # of the time of a step
@@ -191,13 +192,16 @@ class _Search:
         return list(dict.fromkeys(plans + halved))
 
     def _best_plan(self) -> Timed:
-        """Tries each, and stays with the quickest."""
-        timings = {}
-        for plan in self._plans():
+        """Tries each, in turns because a machine's speed drifts, and stays with the quickest."""
+        plans = self._plans()
+        turns = 1 if len(plans) == 1 else TURNS
+        timings: dict[Plan, list[Timing]] = {plan: [] for plan in plans}
+        for plan in plans * turns:
             self._apply(plan)
-            timings[plan] = yield from self._time()
-        self._apply(min(timings, key=lambda plan: timings[plan].whole))
-        return timings[self.plan]
+            timings[plan].append((yield from self._time(WINDOW_SECONDS / turns, math.ceil(WINDOW_STEPS / turns))))
+        medians = {plan: sorted(own)[turns // 2] for plan, own in timings.items()}
+        self._apply(min(medians, key=lambda plan: medians[plan].whole))
+        return medians[self.plan]
 
     def _apply(self, plan: Plan) -> None:
         self.plan, self.schedule.updates_last = plan, plan.updates_last
@@ -209,10 +213,10 @@ class _Search:
             for helper in self.spread.helpers:
                 helper.awake_seconds = AWAKE_SECONDS * has_own_cores
 
-    def _time(self, seconds: float = WINDOW_SECONDS) -> Timed:
+    def _time(self, seconds: float = WINDOW_SECONDS, fewest_steps: int = WINDOW_STEPS) -> Timed:
         yield  # the step after a change
         first, steps = self._clocks(), 0
-        while steps < WINDOW_STEPS or self.lasted - first[0] < seconds:
+        while steps < fewest_steps or self.lasted - first[0] < seconds:
             yield
             steps += 1
         passed = ((late - early) / steps for late, early in zip(self._clocks(), first, strict=True))

@@ -140,7 +140,7 @@ class Group:
             tensor = copy_as_tensor(values, torch.float32) if self.kind == "vector" else _in_own_type(values)
         except (ValueError, TypeError, RuntimeError):
             tensor = self._row_by_row(values)
-        if tensor.shape[1:] != self.raw_shape or not tensor.ndim:
+        if not (shape := tuple(tensor.shape)) or shape[1:] != self.raw_shape:
             tensor = self._reshaped(tensor)
         return {self.name: tensor if self.kind == "vector" else self.in_own_size(self._whole(tensor))}
 

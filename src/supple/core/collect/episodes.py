@@ -65,6 +65,7 @@ class Episodes:
         self.is_searching = is_searching  # says whose episode has had a noise that fades
         self.fields, self.log_info = fields, config.log_info  # the fields are those whose soundness a table holds
         self.returns, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
+        self.ones, self.nothing_notable = np.ones(envs, np.int64), np.zeros(envs, np.float32).tobytes()
         self.recent: deque[tuple[float, int, float | None]] = deque(maxlen=WINDOW)
         self.rounds = Rounds(envs)
         self.warm_up, self.stride = max(config.learning_starts, config.random_steps or 0), envs * ranks
@@ -80,9 +81,9 @@ class Episodes:
     def add(self, table: Tensor, info: Mapping[str, Any], step_count: int, envs: slice | None = None) -> None:
         if table.is_cpu and envs is None and not self.log_info and not self.pending:
             rows = table.numpy()
-            if not np.count_nonzero(rows[1]):  # as most steps are
-                self.returns += rows[0]
-                self.lengths += 1
+            if rows[1].tobytes() == self.nothing_notable:  # as most steps are. These are NumPy's quickest forms
+                self.returns += rows[0].astype(np.float64)
+                self.lengths += self.ones
                 return
         logged = {key: _kept(look_up(info, key)) for key in self.log_info}
         may_have_ended = not table.is_cpu or table.numpy()[2:4].any()
