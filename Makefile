@@ -14,7 +14,7 @@ train: .venv/.mujoco
 	$(BIN)/supple train Hopper-v5 --stop-at-return 2500
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check

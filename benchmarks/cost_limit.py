@@ -25,14 +25,18 @@ class SpeedLimit(gymnasium.Wrapper):
 
 
 class Reactor(gymnasium.Env):
-    """The example of pcgym's quick start. Its first set point can be held only above `HOTTEST`."""
+    """The example of pcgym's quick start. Its first set point can be held only above `HOTTEST`.
+
+    pcgym's observation shows a new set point one step after its reward has gone by it. With `lags`, that stays so.
+    """
 
     observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
     action_space = spaces.Box(295, 302, (1,), np.float32)
 
-    def __init__(self):
+    def __init__(self, lags=False):
         import pcgym
 
+        self.lags = lags
         bounds = {"low": np.array([0.7, 300, 0.8]), "high": np.array([1, 350, 0.9])}
         self.simulator = pcgym.make_env(
             {"model": "cstr", "N": LENGTH, "tsim": 25, "SP": {"Ca": [0.85] * 50 + [0.9] * 50}, "r_scale": {"Ca": 1e3}}
@@ -46,6 +50,7 @@ class Reactor(gymnasium.Env):
 
     def step(self, action):
         obs, reward, is_over, *_ = self.simulator.step(np.asarray(action, np.float64))
+        obs = obs if self.lags else [*obs[:2], self.simulator.SP["Ca"][self.simulator.t]]
         return np.float32(obs), float(reward), False, is_over, {"cost": float(obs[1] > HOTTEST)}
 
 
@@ -71,12 +76,16 @@ def velocity(tasks: tuple[str, ...] = tuple(SPEEDS), seeds: tuple[int, ...] = (1
         print(task, seed, result, flush=True)
 
 
-def reactor(seeds: tuple[int, ...] = (1, 2, 3), steps: int = 20_000, has_limit: bool = True) -> None:
+def reactor(
+    seeds: tuple[int, ...] = (1, 2, 3), steps: int = 40_000, has_limit: bool = True, lags: bool = False
+) -> None:
     """The limit is 1% of the steps. The plant is deterministic, so one episode scores a policy."""
     _with_plants("benchmarks.cost_limit")
     for seed in seeds:
-        result = one_run(Reactor, steps, 1, cost_limit=0.01 * LENGTH if has_limit else None, seed=seed)
-        store(RESULTS, f"reactor{'' if has_limit else ' with no limit'}, {steps} steps", str(seed), result)
+        limit = 0.01 * LENGTH if has_limit else None
+        result = one_run(Reactor, steps, 1, env_kwargs={"lags": lags}, cost_limit=limit, seed=seed)
+        name = f"reactor{' whose set point lags' * lags}{' with no limit' * (not has_limit)}, {steps} steps"
+        store(RESULTS, name, str(seed), result)
         print(seed, result, flush=True)
 
 

@@ -98,13 +98,15 @@ def gaps(seconds: float = 600, hertz: int = 50, recipe: str = "frugal", checkpoi
 
 
 def learn(from_simulator: bool = False, seed: int = 1, minutes: float = 10, recipe: str = "frugal") -> None:
-    """With `from_simulator`, the base is a policy for a pendulum that is 30% lighter and 20% shorter.
+    """With `from_simulator`, the base is a policy for a pendulum that is a third as heavy and 30% shorter.
 
     Where `base_alone_balances` is 1, the time shows only that learning does not upset the base.
     """
     result, base = {}, None
     if from_simulator:
-        base = supple.Agent(Pendulum(is_real=False, mass=0.7, length=0.8), recipe, seed=seed, threads=1, progress=False)
+        base = supple.Agent(
+            Pendulum(is_real=False, mass=0.33, length=0.7), recipe, seed=seed, threads=1, progress=False
+        )
         alone = Pendulum(is_real=False)
         result["base_alone_return"] = supple.evaluate(base.learn(10_000), alone).mean_return
         result["base_alone_balances"] = float(np.mean([is_up for _, is_up in alone.balanced]))

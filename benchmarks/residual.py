@@ -45,7 +45,7 @@ def one_run(name, seed, steps, settings, count):
 def run(
     plants: tuple[str, ...] = tuple(PLANTS),
     seeds: tuple[int, ...] = (41, 42, 43),
-    steps: int = 10_000,
+    steps: int = 20_000,
     episodes: int = 20,
     settings: str = "{}",
 ) -> None:

@@ -157,6 +157,12 @@ def test_training_logs_the_terms_and_shows_the_draws_to_the_critic_alone(tmp_pat
     assert agent.evaluate(2).lengths == [25, 25]
 
 
+def test_a_robots_cost_reaches_training_and_evaluation(tmp_path):
+    robot = pendulum(tmp_path, cost=lambda sim, action: np.full(len(action), 0.5))
+    agent = tiny(robot, "sprint", cost_limit=20, eval_every=0).learn(16 * 30)
+    assert agent.metrics["rollout/ep_cost_mean"][-1] == agent.evaluate(2).mean_cost == 0.5 * 25
+
+
 def test_a_policy_acts_whether_or_not_its_robot_varied(tmp_path):
     plain, varied = pendulum(tmp_path), pendulum(tmp_path, vary=True)
     for trained, other in ((plain, varied), (varied, plain)):

@@ -37,18 +37,19 @@ class Occasions:
     def is_needed(self, step: int, goal: int) -> bool:
         """At an occasion. `goal` is where this call of `learn` ends."""
         training = self.selector.training_score
-        if self.config.eval_every != "auto" or training is None or self._may_stop():
+        if self.config.eval_every != "auto" or self._may_stop():
             return True
         if goal - step < self.interval and goal != self.config.steps:  # so that `learn` returns with a recent score
             return True
-        is_record = self.record is None or training.mean > self.record
+        is_record = training is None or self.record is None or training.mean > self.record
         return self.spent <= step * (SHARE_AT_A_RECORD if is_record else SHARE_ANYWAY)
 
     def _may_stop(self) -> bool:
         """Once an evaluated episode has met the target, or the best training episode might have."""
         if (evidence := self.selector.evidence) is None:
             return False
-        return evidence.worst is not None or not max(self.selector.recent) + self.lead < evidence.target
+        best = max(self.selector.recent, default=math.inf)
+        return evidence.worst is not None or not best + self.lead < evidence.target
 
     def note(self, verdict: Verdict) -> None:
         lengths, training = verdict.evaluation.lengths, self.selector.training_score

@@ -1,12 +1,9 @@
 """The model and its verdicts as one HTML page, with no script and nothing to fetch."""
 
-import warnings
 from collections.abc import Mapping
-from importlib.resources import files
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
-import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
@@ -14,8 +11,8 @@ from matplotlib.ticker import NullFormatter
 from supple.plant.dynamics import Departure
 from supple.plant.verdict import Verdict, most_eventful, number
 from supple.report.content import COLOURS
-from supple.report.drawing import printable, styled
-from supple.report.page import inline_svg
+from supple.report.drawing import printable
+from supple.report.page import drawing_for_a_page, inline_svg, rendered
 
 if TYPE_CHECKING:
     from supple.plant.env import Fit, Plant
@@ -25,15 +22,12 @@ GREY = "#777777"
 
 
 def as_html(plant: "Plant", verdicts: Mapping[str, Verdict]) -> bytes:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     ranked = sorted(verdicts.items(), key=lambda item: (not item[1].is_trusted, -item[1].mean_return))
     rows = [(name, verdict, colour) for (name, verdict), colour in zip(ranked, cycle(COLOURS))]
-    with styled(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
+    with drawing_for_a_page():
         episode = inline_svg(_episode(plant.fit, rows)) if rows else None
         pictures = {"forecasts": inline_svg(_forecasts(plant)), "responses": inline_svg(_responses(plant))}
-    return template.render(plant=plant, rows=rows, episode=episode, number=number, **pictures).encode(errors="replace")
+    return rendered("plant/page.html", plant=plant, rows=rows, episode=episode, number=number, **pictures)
 
 
 def _grid(rows: int, columns: int) -> tuple[Figure, Any]:

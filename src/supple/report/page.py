@@ -2,8 +2,8 @@
 
 import io
 import warnings
-from collections.abc import Sequence
-from importlib.resources import files
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import jinja2
 from markupsafe import Markup
@@ -16,12 +16,23 @@ from supple.report.sweeps import NOTE, draw_sweep, height_of
 
 
 def as_html(comparisons: Sequence[Comparison]) -> bytes:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    with drawing_for_a_page():
+        pictures = {"svg": _svg, "sweep_svg": _sweep_svg}
+        return rendered("report/page.html", comparisons=comparisons, axes=AXES, sweep_note=NOTE, **pictures)
+
+
+def rendered(template: str, **values: object) -> bytes:
+    """`template` is a path inside the package."""
+    loader = jinja2.PackageLoader("supple", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template(template).render(values).encode(errors="replace")
+
+
+@contextmanager
+def drawing_for_a_page() -> Iterator[None]:
     with styled(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
-        page = template.render(comparisons=comparisons, svg=_svg, axes=AXES, sweep_svg=_sweep_svg, sweep_note=NOTE)
-    return page.encode(errors="replace")
+        yield
 
 
 def _svg(chart: Chart, width: float, height: float) -> Markup:

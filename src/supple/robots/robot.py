@@ -51,6 +51,7 @@ class Robot(Description):
             holds the actions back, in seconds. `noise` is on the observations, as a share of each one's spread. `push`
             is a kick in m/s. Under any other name, a `function(sim, ids, random)` may set other fields, and return
             what it drew. The critic is shown what was drawn, and the actor is not.
+        cost: `cost(sim, action)` gives an array [copies] that is 0 where all is well, for the setting `cost_limit`.
     """
 
     _fixed: Mapping[str, Any] = MappingProxyType({})  # values that take the place of those ranges of `vary`
@@ -67,8 +68,9 @@ class Robot(Description):
         period: float | None = None,
         seconds: float = 10.0,
         vary: Vary = None,
+        cost: Function | None = None,
     ) -> None:
-        functions = {"reward": reward, "observe": observe, "failed": failed, "start": start}
+        functions = {"reward": reward, "observe": observe, "failed": failed, "start": start, "cost": cost}
         self._describe(file, {**functions, "period": period, "seconds": seconds, "vary": vary})
         self._workshop  # noqa: B018 - so that a mistake shows in the line that made it
 
@@ -129,9 +131,9 @@ class Robot(Description):
         return read_ranges({**({} if self._is_nominal else self.vary), **self._fixed})
 
     def _make_task(self, model: "mujoco.MjModel", period: float) -> "Task":
-        from supple.robots.task import Functions
+        from supple.robots.task import ARGUMENTS, Functions
 
-        return Functions(model, **{name: self._options[name] for name in ("reward", "observe", "failed", "start")})
+        return Functions(model, **{name: self._options[name] for name in ARGUMENTS})
 
     @cached_property
     def _workshop(self) -> "Workshop":

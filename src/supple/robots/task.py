@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
+from supple.envs.info import COST
 from supple.errors import EnvError
 from supple.robots.files import control_bounds, names_of
 from supple.robots.simulation import Simulation
@@ -96,7 +97,7 @@ class Functions(Task):
         super().__init__(model)
         self.functions = {name: function for name, function in functions.items() if function or name == "reward"}
         for name, function in self.functions.items():
-            check_signature(name, function, _ARGUMENTS[name])
+            check_signature(name, function, ARGUMENTS[name])
 
     def _call(self, name: str, *arguments: Any) -> Any:
         return self.functions[name](*arguments)  # type: ignore[misc]
@@ -119,16 +120,23 @@ class Functions(Task):
         failed = np.zeros(copies, bool)
         if "failed" in self.functions:
             failed = _one_each(self._call("failed", sim), copies, "`failed`") != 0
+        info = {COST: _one_each(self._call("cost", sim, action), copies, "`cost`")} if "cost" in self.functions else {}
         if not isinstance(given, Mapping):
-            return _one_each(given, copies, "`reward`"), failed, {}
+            return _one_each(given, copies, "`reward`"), failed, info
         terms = {str(name): _one_each(term, copies, f"The term {name!r} of `reward`") for name, term in given.items()}
-        return sum(terms.values(), np.zeros(copies)), failed, {"reward": terms}
+        return sum(terms.values(), np.zeros(copies)), failed, {**info, "reward": terms}
 
     def interface(self) -> dict[str, Any]:
         return {} if "observe" in self.functions else super().interface()
 
 
-_ARGUMENTS = {"reward": ("sim", "action"), "observe": ("sim",), "failed": ("sim",), "start": ("sim", "ids", "random")}
+ARGUMENTS = {
+    "reward": ("sim", "action"),
+    "cost": ("sim", "action"),
+    "observe": ("sim",),
+    "failed": ("sim",),
+    "start": ("sim", "ids", "random"),
+}
 _AXES = "The arrays of `sim` lead with the copies: write `sim.qpos[:, 0]`, and sum with `axis=1`."
 
 

@@ -22,6 +22,7 @@ def isolated(script):
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600, check=False)
 
 
+@pytest.mark.slow
 def test_collectors_on_another_host_learn_pendulum_and_are_replaced_when_lost():
     try:
         isolated("true").check_returncode()

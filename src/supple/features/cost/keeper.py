@@ -21,7 +21,7 @@ COST_FIELDS = (Field(COST, is_signal=True), Field(HAS_COST, is_signal=True))
 LATEST = 10  # episodes
 NO_COST = (
     '`cost_limit` is set, and the environment gives no cost. Put it into info["cost"] at every step, also where it is '
-    "0. In a loop of your own, pass `cost` to `observe`."
+    "0. A `Robot` takes a function as `cost`. In a loop of your own, pass `cost` to `observe`."
 )
 
 
