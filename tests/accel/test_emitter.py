@@ -229,5 +229,6 @@ def test_the_c_is_clean_under_the_sanitizers(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "SUPPLE_CACHE_DIR": str(tmp_path),
     }
-    tests = ["tests/accel/test_emitter.py", "tests/core/learn/test_compiled.py", "-k", "agree or leave"]
+    files = ["tests/accel/test_emitter.py", "tests/accel/test_tiles.py", "tests/core/learn/test_compiled.py"]
+    tests = [*files, "-k", "agree or leave or product"]
     subprocess.run([sys.executable, "-m", "pytest", "-qx", *tests], env=os.environ | variables, check=True)
