@@ -81,10 +81,10 @@ def sb3(seed, seconds):
             (6, 64, 64),
         )
 
-    started, model = time.process_time(), SAC("CnnPolicy", stacked(), buffer_size=20_000, seed=seed, device="cpu")
-    model.learn(10**6, lambda *_: time.process_time() - started < seconds)
+    started, model = time.perf_counter(), SAC("CnnPolicy", stacked(), buffer_size=20_000, seed=seed, device="cpu")
+    model.learn(10**6, lambda *_: time.perf_counter() - started < seconds)
     result = supple.evaluate(lambda obs: model.predict(obs, deterministic=True)[0], stacked, episodes=5, seed=1000)
-    return {"processor": seconds, "steps": model.num_timesteps, "return": round(result.mean_return)}
+    return {"wall": seconds, "steps": model.num_timesteps, "return": round(result.mean_return)}
 
 
 def main(
@@ -96,14 +96,14 @@ def main(
     seconds: float | None = None,
     settings: str = "{}",
 ):
-    """`settings` is JSON for the agent, and with any nothing is stored. `seconds` is the processor time of `sb3`."""
+    """`settings` is JSON for the agent, and with any nothing is stored. `seconds` is the time that `sb3` gets."""
     torch.set_num_threads(threads)
     own = json.loads(settings) | {"threads": threads}
     for seed in [f"{threads} threads"] if part == "updates" else seeds:
         if part == "updates":
             result = updates(threads)
         elif part == "sb3":
-            ours = statistics.median(run["processor"] for run in stored(RESULTS)["pendulum"].values())
+            ours = statistics.median(run["wall"] for run in stored(RESULTS)["pendulum"].values())
             result = sb3(seed, seconds or 10 * ours)
         elif part == "pendulum":
             result = learn(CameraPendulum, lambda x: x.mean_return >= SWUNG_UP, seed, most_steps, {"history": 2} | own)

@@ -97,16 +97,22 @@ def gaps(seconds: float = 600, hertz: int = 50, recipe: str = "frugal", checkpoi
     print(result)
 
 
-def learn(from_simulator: bool = False, seed: int = 1, minutes: float = 10, recipe: str = "frugal") -> None:
-    """With `from_simulator`, the base is a policy for a pendulum that is a third as heavy and 30% shorter.
+def learn(
+    from_simulator: bool = False,
+    mass: float = 0.6,
+    length: float = 0.8,
+    seed: int = 1,
+    minutes: float = 10,
+    recipe: str = "frugal",
+) -> None:
+    """With `from_simulator`, the base is a policy for a pendulum of that `mass` and `length`, and not of 1 and 1.
 
     Where `base_alone_balances` is 1, the time shows only that learning does not upset the base.
     """
     result, base = {}, None
     if from_simulator:
-        base = supple.Agent(
-            Pendulum(is_real=False, mass=0.33, length=0.7), recipe, seed=seed, threads=1, progress=False
-        )
+        simulator = Pendulum(is_real=False, mass=mass, length=length)
+        base = supple.Agent(simulator, recipe, seed=seed, threads=1, progress=False)
         alone = Pendulum(is_real=False)
         result["base_alone_return"] = supple.evaluate(base.learn(10_000), alone).mean_return
         result["base_alone_balances"] = float(np.mean([is_up for _, is_up in alone.balanced]))
@@ -114,7 +120,8 @@ def learn(from_simulator: bool = False, seed: int = 1, minutes: float = 10, reci
     settings = {"control_period": 0.02, "safe_action": 0, "base": base, "seed": seed, "progress": False}
     agent = supple.Agent(env, recipe, callbacks=[UntilBalanced()], **settings).learn(int(minutes * 60 * 50))
     result |= {"minutes_to_balance": env.minutes_to_balance(), "last_return": agent.metrics["rollout/ep_rew_mean"][-1]}
-    store(RESULTS, "from a wrong simulator" if from_simulator else "from nothing", f"{recipe}, seed {seed}", result)
+    origin = f"from a simulator with mass {mass} and length {length}" if from_simulator else "from nothing"
+    store(RESULTS, origin, f"{recipe}, seed {seed}", result)
     print(result, env.gaps())
 
 
