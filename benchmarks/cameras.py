@@ -37,7 +37,7 @@ for line in sys.stdin:
 """
 
 
-def updates(threads, turns=9):
+def updates(threads, turns=25):
     """Medians of the updates a second, by the wall clock and by processor time."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     paths = {"released": {"PYTHONPATH": str(released_source())}, "now": {}}
