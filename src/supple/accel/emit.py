@@ -25,8 +25,8 @@ class Function(NamedTuple):
     rows: int  # 1 where it is not worth sharing among threads
 
 
-def emit(kernel: Kernel) -> Function:
-    return _Emitter(kernel).function()
+def emit(kernel: Kernel, *, may_share: bool = True) -> Function:
+    return _Emitter(kernel, may_share).function()
 
 
 def _register_type(dtype: torch.dtype) -> str:
@@ -54,8 +54,9 @@ def _identity(loop: Loop) -> str:
 class _Emitter:
     """The nest has three levels: independent rows, then any reduced axes, then the one axis that is vectorised."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, may_share: bool) -> None:
         self.kernel, self.scatters = kernel, kernel.loops[0].index is not None
+        self.may_share = may_share and not self.scatters
         self.shape = common_shape(kernel.views()) or []
         self.reductions = [loop for loop in kernel.loops if loop.combine and not self.scatters]
         axes = list(range(len(self.shape)))
@@ -103,26 +104,31 @@ class _Emitter:
                 place, own_level = self.place(view)
                 code = f"{view.offset} + {place}" if view.buffer is None else self.element(view, *names)
                 level = max(level, own_level)
-                code = self.widened(code) if self.is_spaced_bytes(view) else code
+                code = self.read_first(code, view) if self.is_spaced(view) else code
             if (key := f"{node.dtype} {code}") not in self.variables:
                 self.variables[key] = (f"v{len(self.variables)}", level)
                 self.levels[level].append(f"{_register_type(node.dtype)} {self.variables[key][0]} = {code};")
             known[node] = self.variables[key]
         return known[value]
 
-    def is_spaced_bytes(self, view: View) -> bool:
-        """As one colour of an image is. GCC vectorises no loop that reads them."""
-        if view.dtype != torch.uint8 or view.is_indexed or self.scatters or len(self.shape) < 2:
+    def is_spaced(self, view: View) -> bool:
+        """As one colour of an image is, or a column of a wide matrix. GCC vectorises no loop that reads those."""
+        if view.buffer is None or view.is_indexed or self.scatters or len(self.shape) < 2:
             return False
         assert self.inner is not None
-        return SHORT_AXIS <= self.shape[self.inner] <= LONGEST_KEPT_ROW and view.strides_in(self.shape)[self.inner] > 1
+        stride, is_short = (
+            view.strides_in(self.shape)[self.inner],
+            SHORT_AXIS <= self.shape[self.inner] <= LONGEST_KEPT_ROW,
+        )
+        return is_short and stride >= {torch.uint8: 2, torch.float32: 32}.get(view.dtype, math.inf)
 
-    def widened(self, element: str) -> str:
-        """A loop of its own reads the row first."""
+    def read_first(self, element: str, view: View) -> str:
+        """A loop of its own copies the row."""
         assert self.inner is not None
         name, index, length = f"row{len(self.levels[2])}", f"i{self.inner}", self.shape[self.inner]
-        self.levels[2] += [f"i32 {name}[{length}];", f"for (i64 {index} = 0; {index} < {length}; {index}++)"]
-        self.levels[2].append(f"{name}[{index}] = {element};")
+        self.levels[2].append(f"{'f32' if view.dtype.is_floating_point else 'i32'} {name}[{length}];")
+        self.levels[2].append("#pragma GCC unroll 16")
+        self.levels[2].append(f"for (i64 {index} = 0; {index} < {length}; {index}++) {name}[{index}] = {element};")
         return f"{name}[{index}]"
 
     def function(self) -> Function:
@@ -181,7 +187,7 @@ class _Emitter:
     def rows(self) -> tuple[int, list[str], tuple[str, str] | None]:
         """Their number, the lines that open the loop over them, and the inner loop's ends if they depend on it."""
         size, count = math.prod(self.shape), math.prod(self.shape[axis] for axis in self.outer)
-        is_shared = size >= WORTH_THREADS and not self.scatters
+        is_shared = size >= WORTH_THREADS and self.may_share
         if is_shared and len(self.shape) == 1 and not self.reductions:
             last = f"i64 last = stop * {BLOCK} < {size} ? stop * {BLOCK} : {size};"
             return -(-size // BLOCK), [last, "{"], (f"start * {BLOCK}", "last")

@@ -37,9 +37,10 @@ class Linker:
     ) -> None:
         self.steps, self.scratch, self.offsets = steps, scratch, offsets
         self.moving = {buffer: number for number, buffer in enumerate(moving)}
-        plain = [own for step in steps for own in (_steps_of(step) if isinstance(step, Tiles) else [step])]
-        self.functions = {step: emit(step) for step in plain if isinstance(step, Kernel)}
-        products = [_product(step) for step in plain if isinstance(step, Matmul)]
+        parts = dict.fromkeys(own for step in steps if isinstance(step, Tiles) for own in _steps_of(step))
+        every = [*steps, *parts]
+        self.functions = {step: emit(step, may_share=step not in parts) for step in every if isinstance(step, Kernel)}
+        products = [_product(step) for step in every if isinstance(step, Matmul)]
         self.addresses = toolchain.addresses([function.code for function in self.functions.values()], products)
         self.errors = [step.error for step in steps if isinstance(step, Check)]
         self.kept_alive: dict[int, object] = {}  # all that the tables point at
