@@ -125,7 +125,7 @@ class Bursts:
         """None until ordinary calls have compiled all the programs, or where they are not all C."""
         if not self._is_own_code_alone():
             return None
-        calls = []
+        calls: list[Bound] = []
         for place, due in enumerate(dues):
             if place == len(self.slots):
                 if (gather := self.replay.gather.bind(self.draws[place])) is None:
