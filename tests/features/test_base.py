@@ -62,6 +62,15 @@ def replayed(controller, observations):
     return np.array(actions)
 
 
+def with_external_reset(readings, executed):
+    """`LOOP`, as process engineers write it: its integral is the executed action, filtered with the integral time."""
+    integral, actions = 600, []
+    for (water, _, set_point), action in zip(readings, executed, strict=True):
+        actions.append(wanted := integral + 150 * (set_point - water))
+        integral += 12 / 150 * (action - integral) * (0 < wanted < 2000)
+    return np.clip(actions, 0, 2000)
+
+
 def test_a_pi_by_itself_equals_one_that_is_written_out():
     assert supple.evaluate(LOOP, Tank, 3).returns == pytest.approx(supple.evaluate(tank_pi, Tank, 3).returns, rel=1e-4)
 
@@ -80,9 +89,10 @@ def test_wild_exploration_stays_within_the_limit_and_replay_knows_the_bases_acti
     agent = tiny(make, base=base, residual_limit=0.05, exploration={"noise": {"kind": "gaussian", "sigma": 1}})
     buffer = trainer_of(agent.learn(27)).replay.buffer
     for rows in torch.arange(30).view(3, 10):
-        expected = replayed(reference, buffer.obs["obs"][rows].numpy())
+        readings, actions = buffer.obs["obs"][rows].numpy(), 1000 + 1000 * buffer.action[rows, 0].numpy()
+        expected = with_external_reset(readings, actions) if kind == "PI" else replayed(reference, readings)
         np.testing.assert_allclose(1000 + 1000 * buffer.obs[STAGES][rows, 2], expected, atol=0.05)
-        assert np.abs(1000 + 1000 * buffer.action[rows[:-1], 0].numpy() - expected[:-1]).max() < 100.05
+        assert np.abs(actions - expected)[:-1].max() < 100.05
 
 
 @pytest.mark.parametrize("kind", BASES)

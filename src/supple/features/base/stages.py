@@ -17,7 +17,7 @@ from supple.spaces.fields import BASE_ACTION
 from supple.system.tensors import Obs
 
 ROUNDING = 1e-3  # in the learner's units
-NEAR = 1.25  # of the largest correction: where the proportional term is that small, half of the correction is left
+NEAR = 0.85  # of the largest correction: where the proportional term is that small, half of the correction is left
 
 
 class Residual(Stage):
@@ -78,13 +78,17 @@ class OnPolicy(Residual):
 class OnPI(Residual):
     """The correction fades out near the set point, where an integral is more exact than any network.
 
+    The integral also follows the correction, at the loop's own rate (external reset feedback). Otherwise a quicker
+    approach would leave it short of the value that holds the set point, and the loop would creep there.
+
     The record is [action, integral, what the integral gains in this step, the correction's share, has begun].
     """
 
     follows_actuator = True
     places: Tensor  # [measurement or set point, loop], in the `read` groups laid side by side
-    kp: Tensor  # these three are [loop], in the learner's units
+    kp: Tensor  # these four are [loop], in the learner's units
     ki: Tensor
+    reset_rate: Tensor  # a step over the integral time
     start: Tensor
 
     def __init__(self, space: gymnasium.Space, actions: ActionMap, config: Config, loop: PI) -> None:
@@ -101,6 +105,8 @@ class OnPI(Residual):
         for name in ("kp", "ki"):
             gain = torch.where(half_range > 0, self._per_loop(loop, name) / half_range, 0)
             self.register_buffer(name, gain, persistent=False)
+        rate = torch.where(self.kp * self.ki > 0, self.ki / self.kp, 0).clamp(max=1)
+        self.register_buffer("reset_rate", rate, persistent=False)
         start = self.actions.from_env(self._per_loop(loop, "start")[None])[0]
         self.register_buffer("start", start.clamp(-1, 1) if loop.start is None else start, persistent=False)
 
@@ -116,7 +122,9 @@ class OnPI(Residual):
         flat = torch.cat([obs[name].reshape(obs[name].shape[0], -1).float() for name in self.read], 1)
         measured, set_point = (flat.index_select(1, places) for places in self.places)
         error = set_point - measured
-        was_obeyed = (last.action - before).abs() <= self.reach + ROUNDING  # or it would wind up during a takeover
+        correction = last.action - before
+        gain = gain + self.reset_rate * correction * (before.abs() < 1)
+        was_obeyed = correction.abs() <= self.reach + ROUNDING  # or it would wind up during a takeover
         first = torch.where((last.exists > 0) & (self.ki != 0), last.action - self.kp * error, self.start)
         integral = torch.where(has_begun > 0, integral + gain * was_obeyed, first)
         wanted, gain = integral + self.kp * error, self.ki * error
