@@ -45,6 +45,13 @@ def test_a_steady_policy_plays_on_where_a_good_one_has_failed_before_or_the_run_
     assert (verdict.has_reached, verdict.score.episodes) == (True, episodes)
 
 
+@pytest.mark.parametrize(("trained", "expected"), [(1500, (False, 5)), (3000, (True, 80))])
+def test_a_policy_a_little_above_the_target_plays_on_at_once_where_that_is_cheap_beside_the_run(trained, expected):
+    evidence = Evidence(100, 5, seen=100, worst=0, met=9, missed=9)
+    verdict = judge(player(lambda n: [101.0] * n), Stakes(evidence=evidence, trained=trained))
+    assert (verdict.has_reached, verdict.score.episodes) == expected  # 0.95 ** 75 is under 1 in 40
+
+
 def test_a_policy_that_has_collapsed_does_not_pass_on_the_evidence_of_earlier_ones():
     evidence = Evidence(100, 5, seen=100, worst=90, met=1, attempts=1, fresh=[200] * 50)
     assert evidence.is_enough

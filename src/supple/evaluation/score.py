@@ -40,6 +40,7 @@ class Stakes(NamedTuple):
     best: float | None = None  # the score to beat
     may_confirm_best: bool = True  # whether steps may be spent on a close call
     evidence: Evidence | None = None  # for `stop_at_return`
+    trained: int = 0  # steps
 
 
 class Verdict(NamedTuple):
@@ -70,7 +71,8 @@ def _judge_returns(play: Callable[[], "Evaluation"], stakes: Stakes) -> Verdict:
     first, best, evidence = play(), stakes.best, stakes.evidence
     fresh, has_reached = list[float](), False
     if evidence is not None:
-        fresh, has_reached, evidence = _confirm(first.returns, play, evidence)
+        affordable = stakes.trained / float(np.mean(first.lengths)) - evidence.seen
+        fresh, has_reached, evidence = _confirm(first.returns, play, evidence, affordable)
     score = Score.of(first.returns + fresh)
     if fresh or best is None or not score.at_least <= best < score.mean:
         return Verdict(first, score, has_reached, True, 0, evidence)
@@ -81,18 +83,21 @@ def _judge_returns(play: Callable[[], "Evaluation"], stakes: Stakes) -> Verdict:
 
 
 def _confirm(
-    first: list[float], play: Callable[[], "Evaluation"], evidence: Evidence
+    first: list[float], play: Callable[[], "Evaluation"], evidence: Evidence, affordable: float
 ) -> tuple[list[float], bool, Evidence]:
     """Plays on for as long as this policy is on course to pass.
 
     The evidence may include earlier policies, so this one's own further episodes also have to be above the target.
+    One that has not missed yet may play the `affordable` episodes, with which the run has played as many steps as it
+    has trained. It would otherwise wait through many evaluations for the same evidence.
     """
     evidence, fresh = evidence.after(first, Score.of(first).mean), list[float]()
-    most = max(min(MOST, MOST_ROUNDS * len(first)), evidence.unseen)
+    usual = max(min(MOST, MOST_ROUNDS * len(first)), evidence.unseen)
     while True:
         if len(fresh) >= evidence.fewest_fresh and evidence.is_enough and Score.of(fresh).at_least >= evidence.target:
             return fresh, True, evidence
         own = Score.of(first + fresh)
+        most = max(usual, affordable) if min(first + fresh) >= evidence.target else usual
         at_the_end = own.mean - MARGIN * own.error * math.sqrt(min(own.episodes / most, 1))
         if not at_the_end >= evidence.target or max(evidence.episodes_to_go(first + fresh), 1) > most - len(fresh):
             return fresh, False, evidence

@@ -58,7 +58,7 @@ class Selector:
         """What an evaluation at this step has to know."""
         steps = self.config.steps
         is_affordable = self.spent_on_best <= SHARE_FOR_BEST * step or (steps is not None and step >= steps)
-        return Stakes(self.best, self.folder is not None and is_affordable, self.evidence)
+        return Stakes(self.best, self.folder is not None and is_affordable, self.evidence, step)
 
     def take_verdict(self, verdict: Verdict) -> None:
         self.spent_on_best += verdict.spent_on_best
