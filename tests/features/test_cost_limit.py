@@ -128,3 +128,12 @@ def test_an_own_loop_passes_the_cost():
 def test_a_missing_or_negative_cost_is_named(env, message):
     with pytest.raises(supple.SuppleError, match=message):
         tiny(env, cost_limit=1).learn(5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "given", "entropy"),
+    [("sprint", {}, -3.75), ("sac", {}, -1), ("frugal", {"temperature.entropy_ratio": 2}, -2)],
+)
+def test_under_a_limit_the_policy_may_grow_narrow(recipe, given, entropy):
+    with supple.Agent(Throttle, recipe, cost_limit=1, **given) as agent:
+        assert agent.learner.temperature.target_entropy == entropy

@@ -141,3 +141,18 @@ def test_evaluation_is_paced_and_a_periodic_one_is_refused():
         tiny(Rig, control_period=PERIOD, eval_every=10)
     config = supple.Agent("Pendulum-v1", control_period=0.05).config
     assert (config.num_envs, config.eval_every, config.resume_episodes) == (1, 0, False)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "period", "given", "updates"),
+    [
+        ("sprint", 0.01, {}, 2),
+        ("sprint", 60, {}, 4),
+        ("frugal", 0.001, {}, 1),
+        ("sac", 0.02, {}, 1),
+        ("sprint", 0.02, {"updates_per_step": 0.5}, 0.5),
+    ],
+)
+def test_the_time_between_two_steps_goes_to_further_updates(recipe, period, given, updates):
+    with supple.Agent(Rig(), recipe, control_period=period, **given) as agent:
+        assert agent.config.updates_per_step == updates

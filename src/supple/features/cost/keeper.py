@@ -36,6 +36,9 @@ class CostKeeper(Part):
         self.sums = np.zeros(3)  # of all costs so far: their count, they themselves and their squares
         self.length = 0.0  # of the latest episodes
         self.adjusted_at = 0  # updates
+        self.pace = 1 / max(
+            trainer.config.updates_per_step, 1
+        )  # or the multiplier would outrun the steps that it reads
 
     def receive(self, arrival: Arrival) -> Arrival:
         record = arrival.record
@@ -80,7 +83,7 @@ class CostKeeper(Part):
         updates, self.adjusted_at = self.updater.count - self.adjusted_at, self.updater.count
         if self.sums[1]:  # before any cost, it would only wind down
             usual = self.sums[2] / self.sums[1]  # the size of those that are not 0
-            self.multiplier.adjust(self.limit, usual, self._usual_length(), updates)
+            self.multiplier.adjust(self.limit, usual, self._usual_length(), self.pace * updates)
             self.critic.usual_cost.fill_(usual)
             self.critic.multiplier.fill_(self.multiplier.value)
 

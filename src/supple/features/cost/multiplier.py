@@ -32,7 +32,7 @@ class Multiplier:
         kept = math.exp(-steps / max(EPISODES * length, FEWEST_STEPS))
         self.recent_cost, self.recent_steps = kept * self.recent_cost + cost, kept * self.recent_steps + steps
 
-    def adjust(self, limit: float, usual_cost: float, length: float, updates: int) -> None:
+    def adjust(self, limit: float, usual_cost: float, length: float, updates: float) -> None:
         """It moves with the updates, since only they can change the cost."""
         expected, aim = self.recent_cost / max(self.recent_steps, 1) * length, AIM * limit
         self.excess = min((expected - aim) / max(aim, 0.05 * usual_cost), LARGEST_EXCESS)

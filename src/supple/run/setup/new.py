@@ -76,7 +76,9 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
             has_cameras,
         )
         by_hand = {"final_gamma": None} if "gamma" in asked else {}  # a discount that the user gives stays as it is
-        config = override(override(recipe.build(task), stated), by_hand | asked | {"recipe": name})
+        usual = override(recipe.build(task), stated)
+        usual = override(usual, hardware.refined(usual, early, name, actions.continuous))
+        config = override(usual, by_hand | asked | {"recipe": name})
         return finish(config, env, envs, spaces, is_shipped, eval_env, ranks, adapts=adapts, wrapping=wrapping)
     except BaseException:
         if envs is not None:
