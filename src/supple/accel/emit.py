@@ -75,6 +75,7 @@ class _Emitter:
         self.after: list[str] = []
         self.clauses: list[str] = []  # of the vectorised loop
         self.variables: dict[str, tuple[str, int]] = {}  # by their code, each with its level
+        self.copied: dict[str, str] = {}  # the entry of a copied row that stands for each load
         self.values: dict[View, tuple[str, int]] = {}  # what this kernel has written so far
 
     def place(self, view: View) -> tuple[str, int]:
@@ -116,20 +117,20 @@ class _Emitter:
         if view.buffer is None or view.is_indexed or self.scatters or len(self.shape) < 2:
             return False
         assert self.inner is not None
-        stride, is_short = (
-            view.strides_in(self.shape)[self.inner],
-            SHORT_AXIS <= self.shape[self.inner] <= LONGEST_KEPT_ROW,
-        )
+        stride = view.strides_in(self.shape)[self.inner]
+        is_short = SHORT_AXIS <= self.shape[self.inner] <= LONGEST_KEPT_ROW
         return is_short and stride >= {torch.uint8: 2, torch.float32: 32}.get(view.dtype, math.inf)
 
     def read_first(self, element: str, view: View) -> str:
         """A loop of its own copies the row."""
         assert self.inner is not None
+        if element in self.copied:
+            return self.copied[element]
         name, index, length = f"row{len(self.levels[2])}", f"i{self.inner}", self.shape[self.inner]
         self.levels[2].append(f"{'f32' if view.dtype.is_floating_point else 'i32'} {name}[{length}];")
         self.levels[2].append("#pragma GCC unroll 16")
         self.levels[2].append(f"for (i64 {index} = 0; {index} < {length}; {index}++) {name}[{index}] = {element};")
-        return f"{name}[{index}]"
+        return self.copied.setdefault(element, f"{name}[{index}]")
 
     def function(self) -> Function:
         for loop in self.kernel.loops:

@@ -1,7 +1,7 @@
 """From steps to what `c/team.c` runs: a place for each buffer, and tables of functions and their pointers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import groupby
 from typing import Any
@@ -14,7 +14,7 @@ from supple.accel.build import Toolchain
 from supple.accel.emit import Function, emit
 from supple.accel.ir import Axes, Buffer, Check, Matmul, TorchCall, View
 from supple.accel.optimize import Kernel, Step
-from supple.accel.tiles import PARTS, Part, Tiles
+from supple.accel.tiles import PARTS, Part, Tiles, touched
 
 ALIGNMENT = 64
 STAGGER = 192  # bytes between buffers, or those of round sizes would fight for the same sets of the cache
@@ -96,7 +96,7 @@ class Linker:
 
     def _row_of_tiles(self, tiles: Tiles) -> Row:
         """Its rows are the lanes, each of which is a program."""
-        offsets, size = _lay_out_lane(tiles)
+        offsets, size = tiles.offsets, tiles.room.nbytes // LANES
 
         def moved(part: Part, index: int, view: View) -> View:
             if view.buffer not in offsets:
@@ -158,30 +158,24 @@ def _steps_of(tiles: Tiles) -> list[Step]:
 
 def lay_out(steps: list[Step | Tiles]) -> tuple[dict[Buffer, int], int]:
     """Each scratch buffer's offset, and the size of all."""
-    touched = []
+    used = []
     for step in steps:
-        touched.append([buffer for buffer in _buffers(step) if buffer.kind == "scratch"])
+        used.append([buffer for buffer in touched([step]) if buffer.kind == "scratch"])
         if isinstance(step, Tiles):
-            step.room.nbytes = LANES * _lay_out_lane(step)[1]
-            touched[-1].append(step.room)
-    return _packed(touched, 1)
+            inner = [[buffer for buffer in touched([own]) if buffer in step.inner] for own in _steps_of(step)]
+            step.offsets, size = _packed(inner, PARTS)
+            step.room.nbytes = LANES * size
+            used[-1].append(step.room)
+    return _packed(used, 1)
 
 
-def _lay_out_lane(tiles: Tiles) -> tuple[dict[Buffer, int], int]:
-    return _packed([[buffer for buffer in _buffers(step) if buffer in tiles.inner] for step in _steps_of(tiles)], PARTS)
-
-
-def _buffers(step: Step | Tiles) -> Iterable[Buffer]:
-    return dict.fromkeys(view.buffer for view in step.reads + step.writes if view.buffer)
-
-
-def _packed(touched: list[list[Buffer]], parts: int) -> tuple[dict[Buffer, int], int]:
+def _packed(used: list[list[Buffer]], parts: int) -> tuple[dict[Buffer, int], int]:
     """With room for one of so many parts of each buffer. It takes the place of its size that was freed last."""
-    last_use = {buffer: place for place, buffers in enumerate(touched) for buffer in buffers}
+    last_use = {buffer: place for place, buffers in enumerate(used) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     free: dict[int, list[int]] = defaultdict(list)
     size = 0
-    for place, buffers in enumerate(touched):
+    for place, buffers in enumerate(used):
         for buffer in buffers:
             if buffer not in offsets and free[buffer.nbytes]:
                 offsets[buffer] = free[buffer.nbytes].pop()

@@ -4,7 +4,7 @@ A part goes through all the steps before the next one begins, so what lies betwe
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, KeysView
 from typing import NamedTuple
 
 from supple.accel.ir import Axes, Buffer, Expr, Loop, Matmul, View, merged
@@ -37,19 +37,20 @@ class Tiles:
     def __init__(self, parts: list[Part], inner: set[Buffer]) -> None:
         self.parts, self.inner = parts, inner
         self.room = Buffer("scratch", 0)  # for those, once they are laid out
+        self.offsets: dict[Buffer, int] = {}  # of each in a lane's share of that
         self.reads = [view for part in parts for view in part.step.reads if view.buffer not in inner]
         self.writes = [view for part in parts for view in part.step.writes if view.buffer not in inner]
 
 
 def tiled(steps: list[Step]) -> list[Step | Tiles]:
     """Other steps move ahead of the tiles, or behind them, where that changes no result."""
-    users = Counter(buffer for step in steps for buffer in _touched([step]))
+    users = Counter(buffer for step in steps for buffer in touched([step]))
     done: list[Step | Tiles] = []
     inside: dict[Step, Part] = {}
     behind: list[Step] = []
 
     def close() -> None:
-        own = Counter(buffer for step in inside for buffer in _touched([step]))
+        own = Counter(buffer for step in inside for buffer in touched([step]))
         made = (buffer for buffer in _written(inside) if buffer.kind == "scratch")
         inner = {buffer for buffer in made if own[buffer] == users[buffer]}
         done.extend([Tiles(list(inside.values()), inner)] if inner else inside)
@@ -71,8 +72,9 @@ def tiled(steps: list[Step]) -> list[Step | Tiles]:
     return done
 
 
-def _touched(steps: Iterable[Step]) -> set[Buffer]:
-    return {view.buffer for step in steps for view in step.reads + step.writes if view.buffer}
+def touched(steps: Iterable[Step | Tiles]) -> KeysView[Buffer]:
+    """In the order of their use."""
+    return dict.fromkeys(view.buffer for step in steps for view in step.reads + step.writes if view.buffer).keys()
 
 
 def _written(steps: Iterable[Step]) -> set[Buffer]:
@@ -80,7 +82,7 @@ def _written(steps: Iterable[Step]) -> set[Buffer]:
 
 
 def _must_follow(step: Step, others: list[Step]) -> bool:
-    return bool(_written([step]) & _touched(others) or _touched([step]) & _written(others))
+    return bool(_written([step]) & touched(others) or touched([step]) & _written(others))
 
 
 def _are_independent(parts: list[Part]) -> bool:
@@ -94,7 +96,7 @@ class _UnevenError(Exception):
 
 
 def _part_of(step: Kernel | Matmul) -> Part | None:
-    if all(buffer.nbytes < LARGE or buffer.kind == "state" for buffer in _touched([step])):
+    if all(buffer.nbytes < LARGE or buffer.kind == "state" for buffer in touched([step])):
         return None
     strides: dict[Place, int] = {}
     try:

@@ -46,7 +46,7 @@ class Copies(Adapter):
         super().__init__(envs[0] if count == 1 else envs, spaces)
         self.envs, self.spread, self.stepper = envs, spread, spread or Stepper(envs)
         self.all_real, self.all_false = torch.ones(count, dtype=torch.bool), torch.zeros(count, dtype=torch.bool)
-        self.count, self.records = count, Records(count)
+        self.records = Records(count)
         self.resting: set[int] = set()
         self.forbidden: list[Tensor] = []  # for each copy's latest observation, if they have masks
         self.begun: Any = None  # the actions that the helpers have already got
@@ -62,7 +62,7 @@ class Copies(Adapter):
 
     def reset(self, seed: int) -> Obs:
         self.resting, self.begun = set(), None
-        starts = self.stepper.reset([derive_seed(seed, "copy", number) for number in range(self.count)])
+        starts = self.stepper.reset([derive_seed(seed, "copy", number) for number in range(self.spaces.num_envs)])
         return self._after_resets([None] * len(starts), dict(enumerate(starts)))
 
     def _after_resets(self, rows: Sequence[Any], starts: Mapping[int, Start]) -> Obs:
@@ -83,7 +83,7 @@ class Copies(Adapter):
         if mask is None and not has_ended:
             raise not_always_given()
         forbidden = masks.forbidden(np.ones(masks.size) if mask is None else [mask], 1)
-        self.forbidden = self.forbidden or [forbidden] * self.count
+        self.forbidden = self.forbidden or [forbidden] * self.spaces.num_envs
         self.forbidden[number] = forbidden
 
     def rest(self, index: int) -> None:
@@ -165,7 +165,7 @@ class Copies(Adapter):
     def resume(self, state: dict[str, Any], obs: Obs | None) -> bool:
         own, records = state.get("copies", []), state.get("records", [])
         self.stepper.load_own_states(own)
-        if obs is None or not self.keeps_records or len(records) != self.count or None in records:
+        if obs is None or not self.keeps_records or len(records) != self.spaces.num_envs or None in records:
             return False
         in_own_type = self.actions.in_own_type if self.is_flat else lambda action: action
         ends = self.stepper.repeat([(record, [*map(in_own_type, record["actions"].copy())]) for record in records])
