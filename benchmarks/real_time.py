@@ -103,7 +103,7 @@ def learn(
     length: float = 0.8,
     seed: int = 1,
     minutes: float = 10,
-    recipe: str = "frugal",
+    recipe: str = "sprint",
 ) -> None:
     """With `from_simulator`, the base is a policy for a pendulum of that `mass` and `length`, and not of 1 and 1.
 
@@ -112,7 +112,7 @@ def learn(
     result, base = {}, None
     if from_simulator:
         simulator = Pendulum(is_real=False, mass=mass, length=length)
-        base = supple.Agent(simulator, recipe, seed=seed, threads=1, progress=False)
+        base = supple.Agent(simulator, "frugal", seed=seed, threads=1, progress=False)
         alone = Pendulum(is_real=False)
         result["base_alone_return"] = supple.evaluate(base.learn(10_000), alone).mean_return
         result["base_alone_balances"] = float(np.mean([is_up for _, is_up in alone.balanced]))
