@@ -53,7 +53,7 @@ def test_weights_and_metrics_are_the_same_on_any_number_of_cores(tmp_path):
         ) as a:
             assert len(spread_of(a).counts) == parallel if parallel > 1 else spread_of(a) is None
             agents.append(a.learn())
-            assert parallel == 1 or len(a._state.evaluator.side_by_side.spread.counts) == min(parallel, 3)
+            assert parallel == 1 or len(a._state.evaluator.side_by_side[3].spread.counts) == min(parallel, 3)
     assert [same_weights(agents[0], other) for other in agents[1:]] == [True, True]
     assert logged(tmp_path / "1") == logged(tmp_path / "2") == logged(tmp_path / "4")
     assert {"rollout/success_rate", "eval/success_rate"} <= agents[2].metrics.keys()

@@ -9,7 +9,7 @@ RANDOM = np.random.default_rng(0)
 
 
 def player(draw):
-    return lambda: Evaluation(list(draw(5)), [10] * 5, None)
+    return lambda _: Evaluation(list(draw(5)), [10] * 5, None)
 
 
 def verdicts(draw, target):

@@ -75,4 +75,11 @@ def test_such_evaluations_wait_for_an_episode_to_end(limit, evaluations, monkeyp
 def test_envpools_episodes_run_side_by_side_too():
     pytest.importorskip("envpool")
     agent = tiny("envpool:CartPole-v1", num_envs=4, eval_every=40, eval_episodes=3).learn(40)
-    assert agent._state.evaluator.side_by_side.spaces.num_envs == 3
+    assert agent._state.evaluator.side_by_side[3].spaces.num_envs == 3
+
+
+def test_the_many_episodes_that_confirm_a_stop_run_on_as_many_copies_as_training_has():
+    with tiny("CartPole-v1", num_envs=12, eval_every=48, eval_episodes=5, stop_at_return=1) as agent:
+        assert agent.learn(480).step_count == 48
+        assert sorted(agent._state.evaluator.side_by_side) == [5, 12]
+        assert agent._state.selector.score.episodes == 5 + 5 + 5 * 12  # the 70 that a run has to see

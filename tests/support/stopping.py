@@ -56,7 +56,7 @@ def stop_by_evaluations(draw, target, steps, seed, every=10_000):
     """The steps of training and of evaluation that the run has taken when it stops, or None."""
     selector, random, played = new_selector(target, every), np.random.default_rng(seed), []
 
-    def play():
+    def play(needed):
         returns, lengths = zip(*(draw(random, step) for _ in range(5)), strict=True)
         played.extend(lengths)
         return Evaluation(list(returns), list(lengths), None)

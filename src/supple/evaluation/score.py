@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # it imports PyTorch, which a report does without
 MARGIN = 2.0  # standard errors
 MOST, MOST_ROUNDS = 40, 8  # further episodes, and evaluations, that one policy gets to confirm its return
 
+Play = Callable[[float], "Evaluation"]  # on new seeds: `eval_episodes`, or more where so many are needed anyway
+
 
 class Score(NamedTuple):
     mean: float
@@ -53,22 +55,19 @@ class Verdict(NamedTuple):
     cost: float | None = None  # the mean over all those episodes
 
 
-def judge(play: Callable[[], "Evaluation"], stakes: Stakes) -> Verdict:
-    """Each call of `play` gives an evaluation on new seeds.
-
-    A record that is clear of the noise, as most are while the curve rises, costs no further episode.
-    """
+def judge(play: Play, stakes: Stakes) -> Verdict:
+    """A record that is clear of the noise, as most are while the curve rises, costs no further episode."""
     costs = list[float]()
 
-    def play_and_note() -> "Evaluation":
-        costs.extend((evaluation := play()).costs)
+    def play_and_note(needed: float) -> "Evaluation":
+        costs.extend((evaluation := play(needed)).costs)
         return evaluation
 
     return _judge_returns(play_and_note, stakes)._replace(cost=float(np.mean(costs)) if costs else None)
 
 
-def _judge_returns(play: Callable[[], "Evaluation"], stakes: Stakes) -> Verdict:
-    first, best, evidence = play(), stakes.best, stakes.evidence
+def _judge_returns(play: Play, stakes: Stakes) -> Verdict:
+    first, best, evidence = play(0), stakes.best, stakes.evidence
     fresh, has_reached = list[float](), False
     if evidence is not None:
         affordable = stakes.trained / float(np.mean(first.lengths)) - evidence.seen
@@ -78,12 +77,12 @@ def _judge_returns(play: Callable[[], "Evaluation"], stakes: Stakes) -> Verdict:
         return Verdict(first, score, has_reached, True, 0, evidence)
     if not stakes.may_confirm_best:
         return Verdict(first, score, False, False, 0, evidence)
-    second = play()
+    second = play(0)
     return Verdict(first, Score.of(first.returns + second.returns), False, True, sum(second.lengths), evidence)
 
 
 def _confirm(
-    first: list[float], play: Callable[[], "Evaluation"], evidence: Evidence, affordable: float
+    first: list[float], play: Play, evidence: Evidence, affordable: float
 ) -> tuple[list[float], bool, Evidence]:
     """Plays on for as long as this policy is on course to pass.
 
@@ -99,8 +98,9 @@ def _confirm(
         own = Score.of(first + fresh)
         most = max(usual, affordable) if min(first + fresh) >= evidence.target else usual
         at_the_end = own.mean - MARGIN * own.error * math.sqrt(min(own.episodes / most, 1))
-        if not at_the_end >= evidence.target or max(evidence.episodes_to_go(first + fresh), 1) > most - len(fresh):
+        to_go = max(evidence.episodes_to_go(first + fresh), 1)
+        if not at_the_end >= evidence.target or to_go > most - len(fresh):
             return fresh, False, evidence
-        returns = play().returns
+        returns = play(max(to_go, evidence.unseen) if fresh else 0).returns  # most attempts that fail do so at once
         fresh += returns
         evidence = evidence.after(returns, Score.of(first + fresh).mean)

@@ -21,6 +21,7 @@ from supple.run.setup.opening import Setup, open_for_evaluation
 from supple.run.workers.source import Workers
 from supple.system.seeds import derive_seed
 
+MOST_AT_ONCE = 16  # episodes that confirm a stop. More would often be played in vain
 _NO_JUDGE_BESIDE_WORKERS = (
     "`replay.hindsight` calls `compute_reward` in the learner's process, and all environments are in workers. "
     "Pass one as `eval_env`, set `eval_every` so that a copy is made, or set workers=0."
@@ -31,7 +32,7 @@ class Evaluator:
     def __init__(self, setup: Setup, source: Source, policy: Policy) -> None:
         self.setup, self.config, self.source, self.policy = setup, setup.config, source, policy
         self.envs, self.may_copy = setup.eval_envs, setup.may_copy
-        self.side_by_side: Adapter | None = None  # for periodic evaluation, where copies cost nothing
+        self.side_by_side: dict[int, Adapter] = {}  # by their number: for periodic evaluation, where copies are cheap
 
     def _second(self) -> Adapter | None:
         if self.envs is None and self.may_copy:
@@ -50,38 +51,42 @@ class Evaluator:
 
     def judge(self, stakes: Stakes, is_cancelled: Callable[[], bool]) -> Verdict | None:
         """The periodic evaluation, and what it takes to confirm it. None where it was cancelled."""
-        try:
-            config, envs = self.config, self._for_periodic_use()
-        except Exception as error:
-            error.add_note("supple was making the environment again, to evaluate in it. For none, set eval_every=0.")
-            raise
+        config, at_once = self.config, min(self.setup.spaces.num_envs, MOST_AT_ONCE) if self._has_cheap_copies else 1
         first = derive_seed(config.seed, "periodic", self.source.clock.now)
         seeds = chain([first], (derive_seed(first, "confirmation", index) for index in count()))
 
-        def play() -> Evaluation:
-            episodes, seed = config.eval_episodes, next(seeds)
-            return evaluate(self.policy, envs, episodes, seed, is_cancelled=is_cancelled, in_detail=False)
+        def play(needed: float) -> Evaluation:
+            episodes = max(config.eval_episodes, at_once if needed >= at_once else 0)
+            envs = self._for_periodic_use(min(episodes, self.setup.spaces.num_envs))
+            return evaluate(self.policy, envs, episodes, next(seeds), is_cancelled=is_cancelled, in_detail=False)
 
         with suppress(Cancelled):
             return judge(play, stakes)
         return None
 
-    def _for_periodic_use(self) -> Adapter:
-        """Episodes that run side by side share the calls of the policy, and the cores. `parallel` changes none."""
+    @property
+    def _has_cheap_copies(self) -> bool:
         config, setup = self.config, self.setup
-        copies = min(config.eval_episodes, setup.spaces.num_envs)
         has_copies = config.eval_every == "auto" and setup.envs is not None and isinstance(setup.envs.innermost, Copies)
-        are_cheap = has_copies or (is_shipped_id(config.env) and not config.wrappers)
-        if copies == 1 or setup.eval_envs is not None or not are_cheap:
-            envs = self._second()
-            assert envs is not None  # or `eval_every` would be 0
-            return envs
-        leader = spread_of(setup.envs)
-        if self.side_by_side is None:
-            self.side_by_side = open_for_evaluation(config.env, setup.spaces, config, copies, leader=leader)
-        if leader is not None and (own := spread_of(self.side_by_side)) is not None:
+        return setup.eval_envs is None and (has_copies or (is_shipped_id(config.env) and not config.wrappers))
+
+    def _for_periodic_use(self, copies: int) -> Adapter:
+        """Episodes that run side by side share the calls of the policy, and the cores. `parallel` changes none."""
+        try:
+            envs = self._beside_training(copies) if copies > 1 and self._has_cheap_copies else self._second()
+        except Exception as error:
+            error.add_note("supple was making the environment again, to evaluate in it. For none, set eval_every=0.")
+            raise
+        assert envs is not None  # or `eval_every` would be 0
+        return envs
+
+    def _beside_training(self, copies: int) -> Adapter:
+        config, made, leader = self.config, self.side_by_side, spread_of(self.setup.envs)
+        if copies not in made:
+            made[copies] = open_for_evaluation(config.env, self.setup.spaces, config, copies, leader=leader)
+        if leader is not None and (own := spread_of(made[copies])) is not None:
             own.follow(leader)
-        return self.side_by_side
+        return made[copies]
 
     def evaluate_in(self, env: Any, episodes: int, seed: int, deterministic: bool) -> Evaluation:
         source = self.source
@@ -101,6 +106,6 @@ class Evaluator:
             raise EnvError(NO_COMPUTE_REWARD if own or self.envs else _NO_JUDGE_BESIDE_WORKERS)
 
     def close(self) -> None:
-        for envs in filter(None, (self.envs, self.side_by_side)):
+        for envs in filter(None, (self.envs, *self.side_by_side.values())):
             envs.close()
-        self.envs, self.side_by_side, self.may_copy = None, None, False
+        self.envs, self.side_by_side, self.may_copy = None, {}, False
