@@ -36,6 +36,12 @@ class Task(NamedTuple):
     tuning_steps: int | None  # None: kept out of tuning
     by_success: bool = False  # whether the target is a success rate
 
+    @property
+    def settings(self):
+        """EnvPool hides Meta-World's goals unless it is asked, and the published results show them."""
+        shown = {"env_kwargs": {"partially_observable": False}} if "MetaWorld/" in self.env else {}
+        return {"env": self.env} | shown
+
 
 def gymnasium_task(env, target, tuning_steps):
     return Task(env.rpartition("-")[0], env, target, tuning_steps)
@@ -98,7 +104,7 @@ class StopAtSuccess(supple.Callback):
 
 def timed_runs(tasks, seeds, minutes, run_dir):
     """For each run, its task, its seed, and what is stored of it."""
-    envs = {task.name: {"env": task.env, "stop_at_return": None if task.by_success else task.target} for task in tasks}
+    envs = {task.name: task.settings | {"stop_at_return": None if task.by_success else task.target} for task in tasks}
     timing = {"minutes": minutes, "cold_start": True, "episodes": FRESH_EPISODES, "callbacks": [StopAtSuccess()]}
     results = supple.compare(envs, "sprint", seeds, 10**8, run_dir=run_dir, resume=True, **timing)
     for run in read_runs(results.folders):
@@ -165,7 +171,7 @@ def main(
 ):
     tasks = [task for task in TASKS if any(fnmatch.fnmatch(task.name, pattern) for pattern in patterns)]
     if candidate:
-        envs = {task.name: {"env": task.env, "steps": task.tuning_steps} for task in tasks if task.tuning_steps}
+        envs = {task.name: task.settings | {"steps": task.tuning_steps} for task in tasks if task.tuning_steps}
         recipes, run_dir = {"default": {}, candidate: json.loads(settings)}, ROOT / "runs" / "candidates" / commit()
         return print(supple.compare(envs, recipes, seeds, jobs=jobs, run_dir=run_dir, resume=True))
     if not table:

@@ -8,6 +8,7 @@ from supple.config import USUAL_N_STEP, Config
 from supple.core.part import Part
 from supple.core.replay.buffer import ReplayBuffer
 from supple.core.trainer import Trainer
+from supple.features import horizon
 from supple.features.cloning import cloning_of
 from supple.features.demonstrations.source import Demonstrations
 from supple.features.earnings import LIFE, Earnings, latest_earnings
@@ -18,6 +19,7 @@ from supple.features.plateau import Trial
 FORGOTTEN = 0.52  # a backup lasts while the observations have lost less of their correlation: about half
 LONGEST = 4  # steps. Longer returns carry too much of the exploration's noise
 BOLD = 3  # steps at least, with the critics' mean. Shorter returns would pile up its overestimates
+SHORT_GAMMA = 0.98
 GROWTH_STEPS, GROWTH_STAGES = 100_000, 100
 WINDOW = 16_000  # steps over which earnings are measured, or more where that is under a life for each environment
 
@@ -25,6 +27,7 @@ WINDOW = 16_000  # steps over which earnings are measured, or more where that is
 class Measured(NamedTuple):
     steps: int = USUAL_N_STEP  # of a backup
     can_fail: bool = True
+    suits_short_horizon: bool | None = False  # None until the episodes can tell
 
 
 def _needs_short_returns(config: Config) -> bool:
@@ -62,26 +65,46 @@ class Adaptation(Part):
         And a log does not show what untried actions would do, so any of them may fail.
         """
         is_tied = cloning_of(self.learner) is not None
+        may_try = self.may_try and not (self.is_gentle or is_tied)
         if self.is_due:
             buffer = self.demonstrations.buffer if is_tied else self.replay.buffer
-            steps, can_fail = self.ranks.on_first(lambda: measure(buffer, self.config))
-            self.measured, self.is_due = Measured(steps, can_fail or is_tied), False
+            steps, can_fail, _ = self.ranks.on_first(lambda: measure(buffer, self.config))
+            may_shorten = may_try and self.config.final_gamma == "auto"  # only where a trial can take it back
+            self.measured, self.is_due = Measured(steps, can_fail or is_tied, None if may_shorten else False), False
             self._apply()
         stage = GROWTH_STAGES if is_tied else min(step * GROWTH_STAGES // GROWTH_STEPS, GROWTH_STAGES)
         if stage != self.stage and self.config.final_gamma is not None:
             self.stage = stage
             self._apply()
+        if self.measured.suits_short_horizon is None:
+            self._judge_horizon()
         if step // self.window > self.judged_at // self.window:
             self.judged_at = step
-            if self.may_try and self._opens_cautiously and not (self.is_gentle or is_tied or self.trial.is_lost):
+            if self.measured.suits_short_horizon:
+                self._judge_horizon()
+            if may_try and (self._opens_cautiously or self._opens_short) and not self.trial.is_lost:
                 self._judge_window()
+
+    def _judge_horizon(self) -> None:
+        """It is asked again, since early episodes may have been cut, or a better policy may find a way to end them."""
+        buffer, before = self.replay.buffer, self.measured.suits_short_horizon
+
+        def suits() -> bool | None:
+            if not horizon.can_tell(buffer):
+                return before
+            return horizon.has_brief_episodes(buffer) and (before or horizon.has_dense_rewards(buffer))
+
+        if (now := self.ranks.on_first(suits)) != before:
+            self.measured = self.measured._replace(suits_short_horizon=now)
+            self._apply()
 
     def _judge_window(self) -> None:
         if (
             latest := self.ranks.on_first(lambda: latest_earnings(self.replay.buffer, self.window // self.ranks.size))
         ) is None:
             return
-        was_bold, self.trial = self.trial.is_bold, self.trial.after(*latest)
+        (earnings, has_failed), was_bold = latest, self.trial.is_bold
+        self.trial = self.trial.after(earnings, has_failed or self._opens_short)
         if self.trial.is_bold != was_bold:
             self._apply()
             self.recompile()
@@ -107,8 +130,14 @@ class Adaptation(Part):
         return self.measured.can_fail or self.measured.steps <= USUAL_N_STEP
 
     @property
+    def _opens_short(self) -> bool:
+        return bool(self.measured.suits_short_horizon) and self.config.final_gamma == "auto"
+
+    @property
     def gamma(self) -> float:
         """A long horizon from the start would teach a robot to stand still, and a short one lets it fall later on."""
+        if self._opens_short and not self.trial.is_bold:
+            return min(self.config.gamma, SHORT_GAMMA)
         first, final, done = self.config.gamma, self.final_gamma, self.stage / GROWTH_STAGES
         return first if final is None or not done else 1 - (1 - first) ** (1 - done) * (1 - final) ** done
 

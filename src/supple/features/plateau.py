@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 from supple.features.earnings import Earnings
 
-# Windows before a plateau counts. A robot that can fall earns little while it learns to stay up, and then leaps.
-PATIENCE, PATIENCE_WITH_FAILURES = 4, 8
+# Windows before a plateau counts. A robot earns little while it learns to stay up, or to grasp, and then leaps.
+PATIENCE, LONG_PATIENCE = 4, 8
 DIP_WINDOWS, DIP = 4, 0.25  # leaving a plateau may cost that share of the run's gain so far, for so many windows
 
 
@@ -15,13 +15,13 @@ class Trial(NamedTuple):
 
     Attributes:
         windows: The earnings of each window of steps, until the trial is lost.
-        has_failed: Whether an episode has terminated in one of them.
+        is_patient: Whether one of them gave a reason to wait longer.
         began: How many windows there were at the plateau. None before that.
         is_lost: Whether the bolder settings were given up.
     """
 
     windows: Sequence[Earnings] = ()
-    has_failed: bool = False
+    is_patient: bool = False
     began: int | None = None
     is_lost: bool = False
 
@@ -29,14 +29,14 @@ class Trial(NamedTuple):
     def is_bold(self) -> bool:
         return self.began is not None and not self.is_lost
 
-    def after(self, earnings: Earnings, has_failed: bool) -> Self:
+    def after(self, earnings: Earnings, is_patient: bool) -> Self:
         """With one more window."""
         if self.is_lost:
             return self
         windows = [*self.windows, earnings]
-        now = self._replace(windows=windows, has_failed=self.has_failed or has_failed)
+        now = self._replace(windows=windows, is_patient=self.is_patient or is_patient)
         if self.began is None:
-            is_due = len(windows) >= (PATIENCE_WITH_FAILURES if now.has_failed else PATIENCE)
+            is_due = len(windows) >= (LONG_PATIENCE if now.is_patient else PATIENCE)
             return now._replace(began=len(windows)) if is_due and _is_level(windows) else now
         level = _last_quarter(windows[: self.began])
         dip = DIP * max(level.mean - windows[0].mean, 0) if len(windows) - self.began <= DIP_WINDOWS else 0
