@@ -55,7 +55,7 @@ def sprint(task: Task) -> Config:
         temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         images=_SMALL_IMAGES if task.has_cameras else {},
-        exploration={"warmup_std": 0.5, "noise": _searching(task)},
+        exploration={"warmup_std": 0.5, "noise": _searching(task), "hold": _hold(task)},
     )
 
 
@@ -65,6 +65,11 @@ def _searching(task: Task) -> list[dict[str, Any]]:
         return []
     pushing = {"kind": "ou", "sigma": 0.6, "theta": 0.05, "dt": 1, "weight": 0.5, "fade": 625 * max(task.num_envs, 16)}
     return [pushing, {"kind": "none"}]
+
+
+def _hold(task: Task) -> int:
+    """Choices that are drawn anew at each step cancel out, and no noise can be added to them."""
+    return 64 if task.discrete else 1
 
 
 def frugal(task: Task) -> Config:
@@ -93,7 +98,7 @@ def frugal(task: Task) -> Config:
         temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         images=_SMALL_IMAGES if task.has_cameras else {},
-        exploration={"warmup_std": 0.5},
+        exploration={"warmup_std": 0.5, "hold": _hold(task)},
     )
 
 
