@@ -56,7 +56,8 @@ class Adaptation(Part):
         self.measured, self.stage, self.recompile = Measured(), 0, trainer.updater.recompile
         self.may_try = self.chooses_rules and not _needs_short_returns(config)
         self.is_gentle = any(getattr(config, name) is not None for name in EXPLORE_GENTLY)
-        self.window = max(WINDOW, LIFE * trainer.spaces.num_envs * self.ranks.size)
+        self.envs = trainer.spaces.num_envs * self.ranks.size
+        self.window = max(WINDOW, LIFE * self.envs)
         self.trial, self.judged_at = Trial(), 0
 
     def before_sampling(self, step: int) -> None:
@@ -76,7 +77,7 @@ class Adaptation(Part):
         if stage != self.stage and self.config.final_gamma is not None:
             self.stage = stage
             self._apply()
-        if self.measured.suits_short_horizon is None:
+        if self.measured.suits_short_horizon is None and step > horizon.BRIEF * self.envs:  # asking waits for a GPU
             self._judge_horizon()
         if step // self.window > self.judged_at // self.window:
             self.judged_at = step
