@@ -19,7 +19,8 @@ class Timed(Scripted):
     def step(self, action):
         obs, reward, *_ = super().step(action)
         is_over = self.t % self.length == 0
-        return obs, reward + self.is_dense * self.t % 2 / 100, is_over and self.t > self.fails_from, is_over, {}
+        reward += self.is_dense * self.t % 2 / 100
+        return obs, reward, is_over and self.t > self.fails_from, is_over, {"cost": 0.0}
 
 
 @pytest.fixture(autouse=True)
@@ -50,9 +51,10 @@ def course(agent, windows):
         ({"fails_from": WINDOW // COPIES}, {}, "s-"),
         ({}, {"gamma": 0.99}, "--"),
         ({}, {"critic.target_rule": "min", "actor.reduction": "min"}, "--"),
+        ({}, {"cost_limit": 1}, "--"),
         ({}, {"num_envs": 1, "safe_action": 0, "resume_episodes": False}, "--"),
     ],
-    ids=["brief", "long", "sparse", "failing", "failing later", "a given discount", "no trial", "hardware"],
+    ids=["brief", "long", "sparse", "failing", "failing later", "a given discount", "no trial", "a cost", "hardware"],
 )
 def test_only_brief_episodes_with_dense_rewards_and_no_failure_get_it(env_kwargs, settings, expected):
     assert course(agent_on(env_kwargs, **settings), 2) == expected

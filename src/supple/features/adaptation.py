@@ -70,7 +70,8 @@ class Adaptation(Part):
         if self.is_due:
             buffer = self.demonstrations.buffer if is_tied else self.replay.buffer
             steps, can_fail, _ = self.ranks.on_first(lambda: measure(buffer, self.config))
-            may_shorten = may_try and self.config.final_gamma == "auto"  # only where a trial can take it back
+            # Only where a trial can take it back. A cost, like a failure, can lie far ahead of its cause.
+            may_shorten = may_try and self.config.final_gamma == "auto" and self.config.cost_limit is None
             self.measured, self.is_due = Measured(steps, can_fail or is_tied, None if may_shorten else False), False
             self._apply()
         stage = GROWTH_STAGES if is_tied else min(step * GROWTH_STAGES // GROWTH_STEPS, GROWTH_STAGES)
