@@ -75,3 +75,14 @@ def test_a_run_resumes_exactly_before_and_after_the_choice(tmp_path, saved_at):
     resumed = supple.Agent.load(tmp_path, Timed).learn(2 * WINDOW - saved_at)
     assert same_weights(resumed, agent_on({}).learn(2 * WINDOW))
     assert resumed.metrics["train/gamma"][-1] == 0.98
+
+
+class FailingOnce(Timed):
+    def step(self, action):
+        obs, reward, _, is_over, info = super().step(action)
+        return obs, reward, self.t == 3 * BRIEF, is_over, info
+
+
+def test_one_failure_ends_it_also_where_many_sound_episodes_have_followed():
+    agent = tiny(FailingOnce, "sprint", num_envs=COPIES, learning_starts=40, updates_per_step=0.05)
+    assert course(agent, 2) == "s-"

@@ -18,9 +18,8 @@ def can_tell(buffer: ReplayBuffer) -> bool:
 
 def has_brief_episodes(buffer: ReplayBuffer) -> bool:
     """Whether they all end at a short time limit."""
-    slots = _latest(buffer)
-    is_step = buffer.is_transition[slots]
-    if is_step.shape[1] <= BRIEF or (buffer.terminated[slots] & is_step).any():
+    is_step = buffer.is_transition[_latest(buffer)]
+    if is_step.shape[1] <= BRIEF or buffer.terminated.any():
         return False
     return not is_step.unfold(1, BRIEF + 1, 1).all(2).any()
 
