@@ -36,9 +36,8 @@ class CostKeeper(Part):
         self.sums = np.zeros(3)  # of all costs so far: their count, they themselves and their squares
         self.length = 0.0  # of the latest episodes
         self.adjusted_at = 0  # updates
-        self.pace = 1 / max(
-            trainer.config.updates_per_step, 1
-        )  # or the multiplier would outrun the steps that it reads
+        # With several updates a step, the multiplier would outrun the steps that it reads.
+        self.pace = 1 / max(trainer.config.updates_per_step, 1)
 
     def receive(self, arrival: Arrival) -> Arrival:
         record = arrival.record
