@@ -128,6 +128,35 @@ def test_the_discount_moves_unless_it_was_given(rho, settings, gamma, steps):
     assert backups.last.discount.min() == pytest.approx(gamma**steps)
 
 
+@pytest.mark.usefixtures("quick_growth")
+@pytest.mark.parametrize(
+    ("rho", "fails", "settings", "first", "last"),
+    [
+        (0.95, True, {}, 0.99**3, 0.99**0.5),
+        (0.81, True, {}, 0.99**3, 0.99),
+        (0.2, True, {}, 0.99, 0.99),
+        (0.95, False, {}, 0.99, 0.99**0.5),
+        (0.95, True, {"gamma": 0.99}, 0.99, 0.99),
+        (0.95, True, {"final_gamma": 0.999}, 0.99, 0.999),
+    ],
+)
+def test_a_slow_task_that_can_fail_opens_with_a_shorter_horizon(rho, fails, settings, first, last):
+    backups = Backups()
+    agent = agent_on(rho, fails, callbacks=[backups], **settings)
+    for steps, done in ((640, 0.8), (220, 1)):
+        agent.learn(steps)
+        gamma = 1 - (1 - first) ** (1 - done) * (1 - last) ** done
+        shortest = backups.last.discount[backups.last.discount > 0].min()
+        assert shortest == pytest.approx(gamma ** latest(agent, "n_step"), abs=2e-4)
+
+
+def test_a_discount_given_on_resume_ends_the_shorter_opening(tmp_path):
+    agent_on(fails=True).learn(640).save(tmp_path)
+    assert latest(supple.Agent.load(tmp_path, Drifting).learn(40), "gamma") == pytest.approx(0.99**3)
+    resumed = supple.Agent.load(tmp_path, Drifting, gamma=0.9).learn(40)
+    assert trainer_of(resumed).discount == pytest.approx(0.9)
+
+
 def test_pretraining_measures_the_log_stays_cautious_and_looks_far_at_once():
     env, episodes = Drifting(), []
     for seed in range(50):
@@ -151,10 +180,10 @@ def test_a_discount_given_on_resume_or_over_a_runs_file_stays(tmp_path):
 
 
 @pytest.mark.usefixtures("quick_growth")
-@pytest.mark.parametrize("saved_at", [400, 700])
-def test_a_run_resumes_exactly_before_and_after_the_choice(tmp_path, saved_at):
-    agent_on().learn(saved_at).save(tmp_path)
-    resumed, whole = supple.Agent.load(tmp_path, Drifting).learn(900 - saved_at), agent_on().learn(900)
+@pytest.mark.parametrize(("saved_at", "fails"), [(400, False), (700, False), (700, True)])
+def test_a_run_resumes_exactly_before_and_after_the_choice(tmp_path, saved_at, fails):
+    agent_on(fails=fails).learn(saved_at).save(tmp_path)
+    resumed, whole = supple.Agent.load(tmp_path, Drifting).learn(900 - saved_at), agent_on(fails=fails).learn(900)
     assert same_weights(resumed, whole)
     assert (latest(resumed, "n_step"), latest(resumed, "gamma")) == (4, pytest.approx(0.99**0.5))
 

@@ -233,8 +233,8 @@ class Config(Section):
     """The discount factor. The agent looks about 1 / (1 − gamma) steps ahead."""
     final_gamma: Fraction | Literal["auto"] | None = None
     """The discount moves from `gamma` to this over the first 100,000 steps. `auto` raises it where observations change
-    slowly, but takes 0.98 in brief episodes with dense rewards, until the return stops rising. Unset: it stays at
-    `gamma`.
+    slowly, from `gamma`³ if episodes can also terminate. In brief episodes with dense rewards it takes 0.98, until the
+    return stops rising. Unset: it stays at `gamma`.
     """
     n_step: Few | Literal["auto"] = 1
     """Number of rewards in each TD target (n-step returns). `auto` picks 1 to 4, by how fast the observations change

@@ -20,14 +20,18 @@ FORGOTTEN = 0.52  # a backup lasts while the observations have lost less of thei
 LONGEST = 4  # steps. Longer returns carry too much of the exploration's noise
 BOLD = 3  # steps at least, with the critics' mean. Shorter returns would pile up its overestimates
 SHORT_GAMMA = 0.98
+OPENING = 3  # times shorter than that of `gamma` is the first horizon of a robot that could learn to stand still
 GROWTH_STEPS, GROWTH_STAGES = 100_000, 100
 WINDOW = 16_000  # steps over which earnings are measured, or more where that is under a life for each environment
 
 
 class Measured(NamedTuple):
+    """What is known of the task. The warm-up tells the first two, and the others are False where they may not apply."""
+
     steps: int = USUAL_N_STEP  # of a backup
     can_fail: bool = True
     suits_short_horizon: bool | None = False  # None until the episodes can tell
+    may_stand_still: bool = False  # as a slow robot can, for fear of falling
 
 
 def _needs_short_returns(config: Config) -> bool:
@@ -69,10 +73,11 @@ class Adaptation(Part):
         may_try = self.may_try and not (self.is_gentle or is_tied)
         if self.is_due:
             buffer = self.demonstrations.buffer if is_tied else self.replay.buffer
-            steps, can_fail, _ = self.ranks.on_first(lambda: measure(buffer, self.config))
-            # Only where a trial can take it back. A cost, like a failure, can lie far ahead of its cause.
-            may_shorten = may_try and self.config.final_gamma == "auto" and self.config.cost_limit is None
-            self.measured, self.is_due = Measured(steps, can_fail or is_tied, None if may_shorten else False), False
+            steps, can_fail, *_ = self.ranks.on_first(lambda: measure(buffer, self.config))
+            self.measured, self.is_due = Measured(steps, can_fail or is_tied), False
+            # A cost can lie far ahead of its cause.
+            if may_try and self.config.final_gamma == "auto" and self.config.cost_limit is None:
+                self.measured = Measured(steps, can_fail, None, can_fail and steps > USUAL_N_STEP)
             self._apply()
         stage = GROWTH_STAGES if is_tied else min(step * GROWTH_STAGES // GROWTH_STEPS, GROWTH_STAGES)
         if stage != self.stage and self.config.final_gamma is not None:
@@ -140,8 +145,10 @@ class Adaptation(Part):
         """A long horizon from the start would teach a robot to stand still, and a short one lets it fall later on."""
         if self._opens_short and not self.trial.is_bold:
             return min(self.config.gamma, SHORT_GAMMA)
-        first, final, done = self.config.gamma, self.final_gamma, self.stage / GROWTH_STAGES
-        return first if final is None or not done else 1 - (1 - first) ** (1 - done) * (1 - final) ** done
+        given, done = self.config.gamma, self.stage / GROWTH_STAGES
+        first = given**OPENING if self.measured.may_stand_still and self.config.final_gamma == "auto" else given
+        final = given if self.final_gamma is None else self.final_gamma
+        return first if final == first or not done else 1 - (1 - first) ** (1 - done) * (1 - final) ** done
 
     @property
     def final_gamma(self) -> float | None:
