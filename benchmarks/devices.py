@@ -1,4 +1,4 @@
-"""Whole runs on the CPU and on CUDA, for `device="auto"` to choose by. `python -m benchmarks.devices [RECIPE ...]`
+"""Whole runs on the CPU and on CUDA, for `device="auto"` to choose by. `python -m benchmarks.devices [CASE ...]`
 
 The simulator is on the CPU, costs next to nothing, and has the sizes of Ant-v5. Each run starts from empty caches.
 """
@@ -22,6 +22,12 @@ from supple.recipes import RECIPES
 
 RESULTS = FOLDER / "devices.json"
 OBSERVATIONS, ACTIONS = 105, 8
+CASES = {  # by the size of an update
+    "sprint": {"recipe": "sprint"},
+    "frugal": {"recipe": "frugal"},
+    "sac": {"recipe": "sac"},
+    "sac-1024": {"recipe": "sac", "batch_size": 1024},
+}
 
 
 class Noise:
@@ -37,9 +43,9 @@ class Noise:
         return obs, obs[:, 0], ended, np.zeros_like(ended), obs, {}
 
 
-def measure(recipe, device, seconds):
-    started = time.perf_counter()
-    agent = supple.Agent(Noise(RECIPES[recipe].copies), recipe, device=device, steps=10**6, eval_every=0)
+def measure(settings, device, seconds):
+    started, env = time.perf_counter(), Noise(RECIPES[settings["recipe"]].copies)
+    agent = supple.Agent(env, **settings, device=device, steps=10**6, eval_every=0, progress=False)
     stretch = max(round(40 / agent.config.updates_per_step), agent.config.num_envs)
     agent.learn(agent.config.learning_starts + stretch)
     warm, steps = time.perf_counter(), 0
@@ -49,26 +55,19 @@ def measure(recipe, device, seconds):
     return {"start_s": round(warm - started, 1), "steps_per_s": round(steps / (time.perf_counter() - warm))}
 
 
-def main(
-    recipes: tuple[str, ...] = ("sprint", "frugal", "sac", "tqc", "fast_sac"),
-    /,
-    seconds: float = 2,
-    only: str | None = None,
-    out: Path = RESULTS,
-):
-    """`only` measures one recipe on that device, in this process."""
+def main(cases: tuple[str, ...] = tuple(CASES), /, seconds: float = 2, only: str | None = None, out: Path = RESULTS):
+    """`only` measures one case on that device, in this process."""
     if only:
-        return print(json.dumps(measure(recipes[0], only, seconds)))
-    results = {"card": torch.cuda.get_device_name(), "cores": os.cpu_count(), "torch": torch.__version__}
-    for recipe in recipes:
+        return print(json.dumps(measure(CASES[cases[0]], only, seconds)))
+    machine = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+    for case in cases:
         for device in ("cpu", "cuda"):
             with tempfile.TemporaryDirectory() as cache:
                 caches = {"SUPPLE_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
-                command = [sys.executable, "-m", __spec__.name, recipe, "--seconds", str(seconds), "--only", device]
+                command = [sys.executable, "-m", __spec__.name, case, "--seconds", str(seconds), "--only", device]
                 figures = json.loads(subprocess.check_output(command, env=os.environ | caches))
-            results[f"{recipe}/{device}"] = figures
-            print(recipe, device, figures, flush=True)
-            store(out, results)
+            print(case, device, figures, flush=True)
+            store(out, case, device, figures | machine)
 
 
 if __name__ == "__main__":
