@@ -75,7 +75,7 @@ class Adaptation(Part):
             buffer = self.demonstrations.buffer if is_tied else self.replay.buffer
             steps, can_fail, *_ = self.ranks.on_first(lambda: measure(buffer, self.config))
             self.measured, self.is_due = Measured(steps, can_fail or is_tied), False
-            # A cost can lie far ahead of its cause.
+            # A horizon is shortened only where a trial may follow. A cost can lie far ahead of its cause.
             if may_try and self.config.final_gamma == "auto" and self.config.cost_limit is None:
                 self.measured = Measured(steps, can_fail, None, can_fail and steps > USUAL_N_STEP)
             self._apply()
