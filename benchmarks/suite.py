@@ -35,12 +35,11 @@ class Task(NamedTuple):
     target: float
     tuning_steps: int | None  # None: kept out of tuning
     by_success: bool = False  # whether the target is a success rate
+    making: tuple[tuple[str, object], ...] = ()  # further settings that make the environment
 
     @property
     def settings(self):
-        """EnvPool hides Meta-World's goals unless it is asked, and the published results show them."""
-        shown = {"env_kwargs": {"partially_observable": False}} if "MetaWorld/" in self.env else {}
-        return {"env": self.env} | shown
+        return {"env": self.env} | dict(self.making)
 
 
 def gymnasium_task(env, target, tuning_steps):
@@ -52,7 +51,9 @@ def pool_task(name, target, tuning_steps, version=1):
 
 
 def meta_world_task(name, tuning_steps):
-    return Task(name, f"envpool:MetaWorld/{name}-v3", 0.9, tuning_steps, by_success=True)
+    """EnvPool hides Meta-World's goals unless it is asked, and the published results show them."""
+    shown = ("env_kwargs", {"partially_observable": False})
+    return Task(name, f"envpool:MetaWorld/{name}-v3", 0.9, tuning_steps, by_success=True, making=(shown,))
 
 
 # DeepMind Control's targets are about 80% of the best return in the result files of SimbaV2, TD-MPC2, XQC and DR.Q.
@@ -79,7 +80,7 @@ TASKS = [
     pool_task("DogStand", 790, 150_000),
     pool_task("HumanoidStand", 760, 350_000),
     meta_world_task("DrawerOpen", 150_000),
-    meta_world_task("Hammer", 200_000),
+    Task("Hammer", "benchmarks.tasks:Hammer", 0.9, 200_000, by_success=True, making=(("num_envs", 16),)),
     meta_world_task("Push", 300_000),
     pool_task("WalkerRun", 670, None),
     pool_task("QuadrupedRun", 760, None),

@@ -151,6 +151,29 @@ class OwnMountainCar(gymnasium.Wrapper):
         super().__init__(gymnasium.make("MountainCarContinuous-v0"))
 
 
+class Hammer(gymnasium.Env):
+    """Meta-World's Hammer, in a new pool for each episode.
+
+    In EnvPool 1.2.5 every reset moves the goal 0.9 m further from the nail, and the reward follows it. So only a
+    pool's first episode is the published task.
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (39,), np.float64)
+    action_space = spaces.Box(-1, 1, (4,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        import envpool
+
+        super().reset(seed=seed)
+        seed = int(self.np_random.integers(2**30))
+        self.pool = envpool.make_gymnasium("MetaWorld/Hammer-v3", seed=seed, partially_observable=False)
+        return self.pool.reset()[0][0], {}
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.pool.step(action[None])
+        return obs[0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), {"success": info["success"][0]}
+
+
 class SuccessAtTermination(gymnasium.Wrapper):
     def step(self, action):
         obs, reward, terminated, truncated, info = self.env.step(action)
