@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Va
 
 from supple.config.controllers import Base
 from supple.config.sections import (
+    ENDLESS_SCHEDULES,
     Actor,
     Critic,
     Exploration,
@@ -48,6 +49,7 @@ from supple.errors import SettingError, suggest
 from supple.system.user_code import import_path
 
 __all__ = [
+    "ENDLESS_SCHEDULES",
     "OBJECT",
     "USUAL_N_STEP",
     "Actor",

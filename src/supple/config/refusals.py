@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from supple.config import Config
+from supple.config import ENDLESS_SCHEDULES, Config
 from supple.config.controllers import FrozenPolicy
 from supple.errors import SettingError
 
@@ -113,7 +113,7 @@ REFUSALS: list[tuple[Callable[[Config, Situation], object], str]] = [
         "With `actor.learn` and `critic.learn` both false nothing is learned. To only collect, set updates_per_step=0.",
     ),
     (
-        lambda c, env: {c.actor.schedule, c.critic.schedule} != {"constant"} and c.schedule_steps is None,
+        lambda c, env: c.schedule_steps is None and not {c.actor.schedule, c.critic.schedule} <= ENDLESS_SCHEDULES,
         "A learning-rate schedule needs to know its length. Set `steps`.",
     ),
     (

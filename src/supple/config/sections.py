@@ -30,6 +30,8 @@ from supple.config.values import (
     as_plain,
 )
 
+ENDLESS_SCHEDULES = {"constant", "inverse_time"}  # they need no `schedule_steps`
+
 
 class Network(Section):
     """What the actor and the critic both have."""
@@ -66,8 +68,10 @@ class Network(Section):
     """The small number that Adam adds to its denominator, also for other optimisers that take `eps`."""
     weight_decay: NonNegative = 0.0
     """Weight decay: decoupled under AdamW, added to the gradient under Adam."""
-    schedule: Literal["constant", "linear", "cosine", "exponential"] = "constant"
-    """How the learning rate moves from `lr` to `end_factor` times `lr`, over `schedule_steps`."""
+    schedule: Literal["constant", "linear", "cosine", "exponential", "inverse_time"] = "constant"
+    """How the learning rate moves from `lr` to `end_factor` times `lr`, over `schedule_steps`. `inverse_time` needs no
+    length: it keeps `lr` for 128,000 updates, and then falls as 1 / updates.
+    """
     end_factor: NonNegative = 0.1
     """The learning rate at the end of its schedule, as a share of `lr`."""
     max_grad_norm: Positive | None = None

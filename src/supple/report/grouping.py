@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from supple.config import ENDLESS_SCHEDULES
 from supple.errors import SettingError, suggest
 from supple.report.reading import Run
 from supple.system.user_code import import_path
@@ -30,7 +31,7 @@ def group_runs(runs: Sequence[Run], keys: Sequence[str] = ()) -> list[Group]:
         groups = split(runs, lambda run: tuple(shown(run.settings.get(key)) for key in keys))
         return [Group(", ".join(_described(group[0], key) for key in keys), group) for group in groups]
     shaping = [key for key in differing(runs) if key not in _INCIDENTAL]
-    if all(run.settings[f"{net}.schedule"] == "constant" for run in runs for net in ("actor", "critic")):
+    if all(run.settings[f"{net}.schedule"] in ENDLESS_SCHEDULES for run in runs for net in ("actor", "critic")):
         shaping = [key for key in shaping if key != "schedule_steps"]
     groups = split(runs, lambda run: tuple(shown(run.settings.get(key)) for key in shaping))
     return [Group(_name(group[0], [other[0] for other in groups], shaping), group) for group in groups]

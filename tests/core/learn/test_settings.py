@@ -224,6 +224,18 @@ def test_a_schedule_counts_steps_and_then_holds_its_end_value(schedule, at_three
     assert Rates(*trainer_of(agent).updater.rates(40)).actor_lr.item() == pytest.approx(2e-4)
 
 
+@pytest.mark.parametrize(
+    ("updates", "share"), [(0, 1), (128_000, 1), (256_000, 0.5), (512_999, 0.25), (1_280_000, 0.1), (10**8, 0.1)]
+)
+def test_the_default_recipe_lowers_its_rates_late_in_a_run_of_any_length(updates, share):
+    updater = trainer_of(tiny(Sampled(), "sprint")).updater
+    updater.count = updates
+    rates = Rates(*updater.rates(0).tolist())
+    assert (rates.actor_lr, rates.critic_lr, rates.temperature_lr) == pytest.approx(
+        (1.5e-3 * share, 1.5e-3 * share, 1.5e-3)
+    )
+
+
 def test_the_recurrent_part_has_its_own_rate():
     probe = Probe(recurrent={"memory": True, "length": 4, "lr": 1e-4}, critic={"lr": 1e-2})
     before = weights(probe.agent)

@@ -28,6 +28,7 @@ from supple.system.tensors import in_float32, to_device
 
 MOST_SKIPS_IN_A_ROW = 100
 MOST_UNROLLED_STEPS = 256  # of a GRU or LSTM. More would take minutes to build
+FULL_RATE_FOR, RATE_HELD_FOR = 128_000, 1000  # updates, under `inverse_time`. Each new rate has to be sent to a GPU
 
 
 class Updater:
@@ -138,6 +139,9 @@ class Updater:
     def lr(self, settings: Network, step: int) -> float:
         if settings.schedule == "constant":
             return settings.lr
+        if settings.schedule == "inverse_time":
+            updates = max(self.count - self.count % RATE_HELD_FOR, FULL_RATE_FOR)
+            return settings.lr * max(FULL_RATE_FOR / updates, min(settings.end_factor, 1))
         assert self.config.schedule_steps is not None
         done = min(step / self.config.schedule_steps, 1.0)
         if settings.schedule == "exponential":
