@@ -62,11 +62,22 @@ def test_only_brief_episodes_with_dense_rewards_and_no_failure_get_it(env_kwargs
 
 @pytest.mark.parametrize(
     ("pay", "expected"),
-    [(list(range(12)), "ssssssssss"), ([1], "sssssss---"), ([1] * 8 + [0], "sssssss-ss")],
-    ids=["rising", "level", "lost"],
+    [
+        (list(range(12)), "ssssssssss"),
+        ([1] * 11 + [2], "sssssss----------"),
+        ([1], "sssssss--------ss"),
+        ([1] * 8 + [0], "sssssss-ss"),
+    ],
+    ids=["rising", "won", "in vain", "lost"],
 )
 def test_on_a_plateau_the_long_horizon_is_tried(pay, expected):
-    assert course(agent_on({"pay": pay}), 10) == expected
+    assert course(agent_on({"pay": pay}), len(expected)) == expected
+
+
+def test_a_slow_task_with_brief_episodes_tries_no_longer_horizon_than_gamma(monkeypatch):
+    monkeypatch.setattr(adaptation, "forgetting", lambda buffer, lags: [0.01] * lags)
+    monkeypatch.setattr(adaptation, "GROWTH_STEPS", WINDOW)
+    assert course(agent_on({}), 9) == "sssssss--"
 
 
 @pytest.mark.parametrize("saved_at", [60, WINDOW + 20])

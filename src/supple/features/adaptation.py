@@ -111,7 +111,8 @@ class Adaptation(Part):
         ) is None:
             return
         (earnings, has_failed), was_bold = latest, self.trial.is_bold
-        self.trial = self.trial.after(earnings, has_failed or self._opens_short)
+        # In brief episodes a long horizon can keep a run from ever learning, and it then earns no less than before.
+        self.trial = self.trial.after(earnings, has_failed or self._opens_short, must_gain=self._opens_short)
         if self.trial.is_bold != was_bold:
             self._apply()
             self.recompile()
@@ -143,8 +144,8 @@ class Adaptation(Part):
     @property
     def gamma(self) -> float:
         """A long horizon from the start would teach a robot to stand still, and a short one lets it fall later on."""
-        if self._opens_short and not self.trial.is_bold:
-            return min(self.config.gamma, SHORT_GAMMA)
+        if self._opens_short:
+            return self.config.gamma if self.trial.is_bold else min(self.config.gamma, SHORT_GAMMA)
         given, done = self.config.gamma, self.stage / GROWTH_STAGES
         first = given**OPENING if self.measured.may_stand_still and self.config.final_gamma == "auto" else given
         final = given if self.final_gamma is None else self.final_gamma

@@ -29,8 +29,8 @@ class Trial(NamedTuple):
     def is_bold(self) -> bool:
         return self.began is not None and not self.is_lost
 
-    def after(self, earnings: Earnings, is_patient: bool) -> Self:
-        """With one more window."""
+    def after(self, earnings: Earnings, is_patient: bool, must_gain: bool = False) -> Self:
+        """With one more window. Settings that `must_gain` are also given up if they have not within `LONG_PATIENCE`."""
         if self.is_lost:
             return self
         windows = [*self.windows, earnings]
@@ -38,9 +38,10 @@ class Trial(NamedTuple):
         if self.began is None:
             is_due = len(windows) >= (LONG_PATIENCE if now.is_patient else PATIENCE)
             return now._replace(began=len(windows)) if is_due and _is_level(windows) else now
-        level = _last_quarter(windows[: self.began])
-        dip = DIP * max(level.mean - windows[0].mean, 0) if len(windows) - self.began <= DIP_WINDOWS else 0
-        return now._replace(is_lost=level.exceeds(Earnings.over(windows[-2:]), by=dip))
+        level, latest, tried = _last_quarter(windows[: self.began]), Earnings.over(windows[-2:]), windows[self.began :]
+        dip = DIP * max(level.mean - windows[0].mean, 0) if len(tried) <= DIP_WINDOWS else 0
+        is_in_vain = must_gain and len(tried) == LONG_PATIENCE and not latest.exceeds(level)
+        return now._replace(is_lost=is_in_vain or level.exceeds(latest, by=dip))
 
 
 def _last_quarter(windows: Sequence[Earnings]) -> Earnings:
