@@ -6,6 +6,7 @@ import gymnasium
 import pytest
 
 import supple
+from supple.core.learn import updater
 from tests.support.agents import same_weights, tiny, trainer_of, weights
 from tests.support.durability import (
     At,
@@ -67,6 +68,16 @@ def test_four_calls_of_learn_equal_one(num_envs):
     assert len(set(parts.metrics["time/total_timesteps"])) == len(parts.metrics["time/total_timesteps"]) == 4
     assert parts.metrics["train/learning_rate"] == whole.metrics["train/learning_rate"]
     assert parts.metrics["train/learning_rate"][-1] == pytest.approx(3e-5)
+
+
+def test_rates_that_fall_with_the_updates_go_on_where_they_were(tmp_path, monkeypatch):
+    monkeypatch.setattr(updater, "FULL_RATE_FOR", 10)
+    monkeypatch.setattr(updater, "RATE_HELD_FOR", 5)
+    settings = {"actor": {"schedule": "inverse_time"}, "log_every": 10}
+    tiny(PENDULUM, **settings).learn(50).save(tmp_path)
+    resumed, whole = supple.Agent.load(tmp_path).learn(30), tiny(PENDULUM, **settings).learn(80)
+    assert same_weights(resumed, whole)
+    assert resumed.metrics["train/learning_rate"][-1] == whole.metrics["train/learning_rate"][-1] < 1e-4
 
 
 def test_saving_logging_and_evaluating_never_change_a_run(tmp_path):
