@@ -10,6 +10,8 @@ from supple.config import Config
 from supple.errors import SettingError, suggest
 
 DEFAULT = "sprint"
+# Entropy at the start. With the second, the actor stays wide for about 1,500 more updates.
+NARROW_START, WIDE_START = {"initial": 0.01, "in_backup": True}, {"initial": 0.1, "in_backup": False}
 _SMALL_IMAGES = {"size": 16, "channels": (16, 32), "shift": 1}  # after Squint (2026)
 _LONG_AVERAGE = {"average": 0.0005, "average_span": 0.05}  # the actor itself keeps wandering, and now and then falls
 
@@ -23,6 +25,7 @@ class Task(NamedTuple):
     mean_log_half_range: float  # of the actions, in the environment's units
     has_choices: bool = False  # whether any part of the action is discrete
     has_cameras: bool = False  # whether all its images are large, and are read by the built-in encoder
+    amounts: int = 0  # continuous entries of the action
 
 
 def sprint(task: Task) -> Config:
@@ -52,11 +55,20 @@ def sprint(task: Task) -> Config:
             "reduction": "auto",
         },
         critic={**network, "hidden": (128, 128), "target_rule": "auto"},
-        temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
+        temperature=_temperature(task),
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         images=_SMALL_IMAGES if task.has_cameras else {},
         exploration={"warmup_std": 0.5, "noise": _searching(task), "hold": _hold(task)},
     )
+
+
+def _temperature(task: Task) -> dict[str, Any]:
+    """Several joints would settle on the first way to move that pays, so their actor is kept wide for longer.
+
+    In the backup, that much entropy would pay a robot for standing still. One actuator would only learn later.
+    """
+    start = WIDE_START if task.amounts > 1 else NARROW_START
+    return start | {"lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75}
 
 
 def _searching(task: Task) -> list[dict[str, Any]]:
@@ -95,7 +107,7 @@ def frugal(task: Task) -> Config:
             **_LONG_AVERAGE,
         },
         critic={**network, "hidden": (128, 128, 128), "norm": "batch"},
-        temperature={"initial": 0.01, "lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75},
+        temperature=_temperature(task),
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         images=_SMALL_IMAGES if task.has_cameras else {},
         exploration={"warmup_std": 0.5, "hold": _hold(task)},

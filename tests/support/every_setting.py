@@ -197,6 +197,7 @@ _CHANGES = {
     "temperature.lr": (0.1,),
     "temperature.entropy_ratio": (-5,),
     "temperature.target_entropy": (9,),
+    "temperature.in_backup": (False,),
     "replay.capacity": (8,),
     "replay.recency": (3,),
     "replay.priority": (1,),

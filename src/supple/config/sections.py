@@ -169,6 +169,10 @@ class Temperature(Section):
     """
     target_entropy: Number | None = None
     """The target entropy as a number, for actions scaled to [−1, 1]. It overrides `entropy_ratio`."""
+    in_backup: bool = True
+    """Add the entropy bonus to the TD target. Without it the critics learn the plain return, and α only keeps the
+    actor from narrowing.
+    """
 
 
 class Replay(Section):

@@ -156,8 +156,9 @@ class Adaptation(Part):
         """Where the discount is heading. None where it stays."""
         if (final := self.config.final_gamma) != "auto":
             return final
-        # As many backups fit into the horizon as at their usual length.
-        return self.config.gamma ** (USUAL_N_STEP / LONGEST) if self.measured.steps == LONGEST else None
+        if self._opens_short or self.measured.steps < LONGEST:
+            return None
+        return self.config.gamma ** (USUAL_N_STEP / LONGEST)  # as many backups fit into it as at their usual length
 
     def metrics(self) -> dict[str, float]:
         logged = {

@@ -10,7 +10,7 @@ from supple.config.tree import Tree, from_stored
 from supple.errors import CodeError, SettingError
 from supple.features.limits import EXPLORE_GENTLY
 from supple.policy import Policy, load_policy
-from supple.recipes import DEFAULT
+from supple.recipes import DEFAULT, NARROW_START, WIDE_START
 from supple.system.machine import MOST_THREADS
 from supple.system.paths import user_path
 from supple.system.quota import cores
@@ -46,6 +46,8 @@ def refined(usual: Config, asked: Config, recipe: str, amounts: int) -> Tree:
     if recipe in _RETUNED and asked.cost_limit is not None and amounts:
         ratio = -MOST_ENTROPY_UNDER_A_LIMIT / amounts
         settings["temperature.entropy_ratio"] = max(usual.temperature.entropy_ratio or 1, ratio)
+    if _starts_wide(dict(usual.temperature)) and _is_gentle(dict(asked)):
+        settings["temperature"] = NARROW_START
     return settings
 
 
@@ -78,6 +80,18 @@ def too_rough(before: Tree, now: Tree) -> list[str]:
         return []
     old, new = (Config(exploration=own["exploration"]).exploration.noise for own in (before, now))
     return ["exploration.noise"] if old == new and any(noise.fade for noise in old) else []
+
+
+def narrowed(before: Tree, now: Tree) -> Tree:
+    """For a new run on hardware with a simulated one's settings. A run that goes on keeps the α that it has learned."""
+    if before["recipe"] not in _RETUNED or _is_gentle(before) or not _is_gentle(now):
+        return {}
+    is_kept = all(_starts_wide(dict(Config(temperature=own["temperature"]).temperature)) for own in (before, now))
+    return {"temperature": NARROW_START} if is_kept else {}
+
+
+def _starts_wide(temperature: Tree) -> bool:
+    return WIDE_START.items() <= temperature.items()
 
 
 def with_base_frozen(asked: Tree) -> Tree:

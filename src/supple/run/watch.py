@@ -138,7 +138,7 @@ class Watch:
 
 def _entropy_bonus(table: Mapping[str, np.ndarray], learner: Learner) -> float:
     """The largest over the run's last three quarters, because values lag behind a falling temperature."""
-    if "train/entropy" not in table:
+    if "train/entropy" not in table or not learner.temperature.is_in_backup:
         return 0.0
     bonus = known({"bonus": table["train/ent_coef"] * table["train/entropy"]}, "bonus")
     return float(bonus[len(bonus) // 4 :].max(initial=0)) / float(learner.reward_scale.factor)

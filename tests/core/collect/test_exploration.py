@@ -128,6 +128,27 @@ def test_a_run_on_hardware_does_not_search_unless_it_is_told_to(real):
     assert supple.Agent(Sampled, compile=False, exploration=SEARCHING, **real).config.exploration.noise
 
 
+def start_of(env, recipe, **settings):
+    temperature = supple.Agent(env, recipe, compile=False, **settings).config.temperature
+    return temperature.initial, temperature.in_backup
+
+
+@pytest.mark.parametrize("recipe", ["sprint", "frugal"])
+def test_only_several_joints_in_simulation_start_wide(recipe, tmp_path):
+    assert start_of(Sampled, recipe, run_dir=tmp_path) == (0.1, False)
+    assert start_of("Pendulum-v1", recipe) == start_of("CartPole-v1", recipe) == (0.01, True)
+    for settings in (recipe, tmp_path / "config.yaml"):
+        assert start_of(Sampled, settings, safe_action=0) == start_of(Sampled, settings, cost_limit=1) == (0.01, True)
+        assert start_of(Sampled, settings, safe_action=0, temperature={"initial": 0.2})[0] == 0.2
+
+
+def test_a_run_that_moves_to_hardware_keeps_the_alpha_that_it_has_learned(tmp_path):
+    simulated = tiny(Sampled, "sprint").learn(100)
+    simulated.save(tmp_path)
+    moved = supple.Agent.load(tmp_path, Sampled, safe_action=0)
+    assert moved.learner.temperature.alpha() == simulated.learner.temperature.alpha() != 0.1
+
+
 def test_a_simulated_run_that_moves_to_hardware_stops_searching(tmp_path):
     tiny(Sampled, "sprint", run_dir=tmp_path).learn(10).close()
     assert supple.Agent.load(tmp_path, Sampled).config.exploration.noise

@@ -71,6 +71,14 @@ def test_the_backup_has_its_rule_reward_scale_gamma_and_entropy_bonus(rule, next
     torch.testing.assert_close(terms["backup"][..., 0], 5 * probe.batch.reward[:, 0] + 0.8 * soft)
 
 
+def test_entropy_that_is_left_out_of_the_backup_still_counts_for_the_actor():
+    probe = Probe(gamma=0.8, temperature={"initial": 0.3, "learn": False, "in_backup": False})
+    set_outputs(probe.learner.target_critic, [2.0, 1.0])
+    terms = probe.update()
+    torch.testing.assert_close(terms["backup"][0, :, 0], probe.batch.reward[:, 0] + 0.8)
+    torch.testing.assert_close(terms["actor_loss"], (0.3 * terms["log_prob"] - terms["policy_q"]).mean())
+
+
 def test_a_random_subset_is_drawn_anew_for_each_update():
     probe = Probe("redq", critic={"count": 3}, tau=0, gamma=1, temperature={"initial": 0})
     set_outputs(probe.learner.target_critic, [1.0, 2.0, 3.0])

@@ -14,7 +14,7 @@ class Temperature(nn.Module):
 
     def __init__(self, settings: Settings, actions: ActionMap) -> None:
         super().__init__()
-        self.is_learned = settings.learn and settings.initial > 0
+        self.is_learned, self.is_in_backup = settings.learn and settings.initial > 0, settings.in_backup
         initial = torch.tensor(math.log(settings.initial) if settings.initial else -math.inf)
         self.log_alpha = nn.Parameter(initial, requires_grad=self.is_learned)
         ratio, choices = settings.entropy_ratio, actions.choices
@@ -29,6 +29,10 @@ class Temperature(nn.Module):
 
     def alpha(self) -> Tensor:
         return self.log_alpha.detach().exp()
+
+    def in_backup(self) -> Tensor | float:
+        """α as the critics' target weighs the entropy."""
+        return self.alpha() if self.is_in_backup else 0.0
 
     def switch_off(self) -> None:
         self.is_learned = False

@@ -55,7 +55,7 @@ def update(learner: Learner, batch: Batch, noise: Noise, rates: Rates, critic_du
 
 def critic_loss(learner: Learner, batch: Batch, noise: Noise) -> tuple[Tensor, Terms]:
     """Eq. 5: each critic moves towards r + γ·E_a′[Q̄(s′, a′) − α·log π(a′|s′)]."""
-    head, alpha = learner.head, learner.temperature.alpha()
+    head, alpha = learner.head, learner.temperature.in_backup()
     with torch.no_grad():
         proposal = learner.backup_actor().propose(batch.next_obs, noise.next_action, smooth=True)
         next_atoms = head.decode(learner.target_critic.at_successors(batch, proposal.action, noise.target_dropout))

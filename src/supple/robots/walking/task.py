@@ -177,7 +177,7 @@ class Walking(Task):
             "eval_every": 50_000,
             "actor": {"hidden": (128, 64), "log_std_bounds": (-5, 0), "reduction": "mean"},
             "critic": {"target_rule": "mean"},
-            "temperature": {"initial": 0.001, "entropy_ratio": 1.25},
+            "temperature": {"initial": 0.001, "in_backup": True, "entropy_ratio": 1.25},
             "exploration": {"noise": (), "warmup_std": 0.2},
             "teacher": {"group": CRITIC},
         }

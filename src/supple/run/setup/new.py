@@ -74,6 +74,7 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
             half_range,
             actions.masks.size > 0,
             has_cameras,
+            actions.continuous,
         )
         by_hand = {"final_gamma": None} if "gamma" in asked else {}  # a discount that the user gives stays as it is
         usual = override(recipe.build(task), stated)
