@@ -332,7 +332,8 @@ class Agent:
             action: One action or a batch, in the environment's units.
 
         Returns:
-            Each critic's soft Q-value, shaped [critics, batch], in the units of the environment's reward.
+            Each critic's Q-value, shaped [critics, batch], in the units of the environment's reward. It includes the
+            entropy bonus under `temperature.in_backup`.
         """
         trainer = self._trainer
         reads_all = self.config.tracking or self.config.base is not None

@@ -46,7 +46,8 @@ def refined(usual: Config, asked: Config, recipe: str, amounts: int) -> Tree:
     if recipe in _RETUNED and asked.cost_limit is not None and amounts:
         ratio = -MOST_ENTROPY_UNDER_A_LIMIT / amounts
         settings["temperature.entropy_ratio"] = max(usual.temperature.entropy_ratio or 1, ratio)
-    if _starts_wide(dict(usual.temperature)) and _is_gentle(dict(asked)):
+    stays_wide = not asked.temperature.learn
+    if _starts_wide(dict(usual.temperature)) and (stays_wide or _is_gentle(dict(asked))):
         settings["temperature"] = NARROW_START
     return settings
 

@@ -137,6 +137,7 @@ def start_of(env, recipe, **settings):
 def test_only_several_joints_in_simulation_start_wide(recipe, tmp_path):
     assert start_of(Sampled, recipe, run_dir=tmp_path) == (0.1, False)
     assert start_of("Pendulum-v1", recipe) == start_of("CartPole-v1", recipe) == (0.01, True)
+    assert start_of(Sampled, recipe, temperature={"learn": False}) == (0.01, True)
     for settings in (recipe, tmp_path / "config.yaml"):
         assert start_of(Sampled, settings, safe_action=0) == start_of(Sampled, settings, cost_limit=1) == (0.01, True)
         assert start_of(Sampled, settings, safe_action=0, temperature={"initial": 0.2})[0] == 0.2
