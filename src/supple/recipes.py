@@ -107,7 +107,7 @@ def frugal(task: Task) -> Config:
             **_LONG_AVERAGE,
         },
         critic={**network, "hidden": (128, 128, 128), "norm": "batch"},
-        temperature=_temperature(task),
+        temperature=_temperature(task) | NARROW_START,
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         images=_SMALL_IMAGES if task.has_cameras else {},
         exploration={"warmup_std": 0.5, "hold": _hold(task)},
