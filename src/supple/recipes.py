@@ -55,20 +55,23 @@ def sprint(task: Task) -> Config:
             "reduction": "auto",
         },
         critic={**network, "hidden": (128, 128), "target_rule": "auto"},
-        temperature=_temperature(task),
+        temperature=_temperature(task, _start(task)),
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         images=_SMALL_IMAGES if task.has_cameras else {},
         exploration={"warmup_std": 0.5, "noise": _searching(task), "hold": _hold(task)},
     )
 
 
-def _temperature(task: Task) -> dict[str, Any]:
+def _temperature(task: Task, start: dict[str, Any]) -> dict[str, Any]:
+    return start | {"lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75}
+
+
+def _start(task: Task) -> dict[str, Any]:
     """Several joints would settle on the first way to move that pays, so their actor is kept wide for longer.
 
     In the backup, that much entropy would pay a robot for standing still. One actuator would only learn later.
     """
-    start = WIDE_START if task.amounts > 1 else NARROW_START
-    return start | {"lr": 1.5e-3, "entropy_ratio": None if task.discrete else 0.75}
+    return WIDE_START if task.amounts > 1 else NARROW_START
 
 
 def _searching(task: Task) -> list[dict[str, Any]]:
@@ -107,7 +110,7 @@ def frugal(task: Task) -> Config:
             **_LONG_AVERAGE,
         },
         critic={**network, "hidden": (128, 128, 128), "norm": "batch"},
-        temperature=_temperature(task) | NARROW_START,
+        temperature=_temperature(task, NARROW_START),
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         images=_SMALL_IMAGES if task.has_cameras else {},
         exploration={"warmup_std": 0.5, "hold": _hold(task)},

@@ -75,9 +75,13 @@ def _is_gentle(settings: Tree) -> bool:
     return any(settings[name] is not None for name in (*EXPLORE_GENTLY, "cost_limit"))
 
 
+def _leaves_simulation(before: Tree, now: Tree) -> bool:
+    return before["recipe"] == DEFAULT and not _is_gentle(before) and _is_gentle(now)
+
+
 def too_rough(before: Tree, now: Tree) -> list[str]:
     """The settings that a simulated run leaves behind where it moves to hardware: the default's searching noise."""
-    if before["recipe"] != DEFAULT or _is_gentle(before) or not _is_gentle(now):
+    if not _leaves_simulation(before, now):
         return []
     old, new = (Config(exploration=own["exploration"]).exploration.noise for own in (before, now))
     return ["exploration.noise"] if old == new and any(noise.fade for noise in old) else []
@@ -85,7 +89,7 @@ def too_rough(before: Tree, now: Tree) -> list[str]:
 
 def narrowed(before: Tree, now: Tree) -> Tree:
     """For a new run on hardware with a simulated one's settings. A run that goes on keeps the α that it has learned."""
-    if before["recipe"] not in _RETUNED or _is_gentle(before) or not _is_gentle(now):
+    if not _leaves_simulation(before, now):
         return {}
     is_kept = all(_starts_wide(dict(Config(temperature=own["temperature"]).temperature)) for own in (before, now))
     return {"temperature": NARROW_START} if is_kept else {}

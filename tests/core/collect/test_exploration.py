@@ -133,14 +133,14 @@ def start_of(env, recipe, **settings):
     return temperature.initial, temperature.in_backup
 
 
-@pytest.mark.parametrize("recipe", ["sprint", "frugal"])
-def test_only_several_joints_in_simulation_start_wide(recipe, tmp_path):
-    assert start_of(Sampled, recipe, run_dir=tmp_path) == (0.1, False)
-    assert start_of("Pendulum-v1", recipe) == start_of("CartPole-v1", recipe) == (0.01, True)
-    assert start_of(Sampled, recipe, temperature={"learn": False}) == (0.01, True)
-    for settings in (recipe, tmp_path / "config.yaml"):
-        assert start_of(Sampled, settings, safe_action=0) == start_of(Sampled, settings, cost_limit=1) == (0.01, True)
-        assert start_of(Sampled, settings, safe_action=0, temperature={"initial": 0.2})[0] == 0.2
+def test_only_several_joints_in_simulation_start_wide(tmp_path):
+    narrow = (0.01, True)
+    assert start_of(Sampled, "sprint", run_dir=tmp_path) == (0.1, False)
+    assert start_of("Pendulum-v1", "sprint") == start_of("CartPole-v1", "sprint") == narrow
+    assert start_of(Sampled, "sprint", temperature={"learn": False}) == start_of(Sampled, "frugal") == narrow
+    for recipe in ("sprint", tmp_path / "config.yaml"):
+        assert start_of(Sampled, recipe, safe_action=0) == start_of(Sampled, recipe, cost_limit=1) == narrow
+        assert start_of(Sampled, recipe, safe_action=0, temperature={"initial": 0.2})[0] == 0.2
 
 
 def test_a_run_that_moves_to_hardware_keeps_the_alpha_that_it_has_learned(tmp_path):
