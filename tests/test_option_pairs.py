@@ -151,7 +151,8 @@ OPTIONS = {
     },
     "returns": {
         "one": {},
-        "n-step": {"n_step": 3, "reward_scale": "auto", "temperature.in_backup": False},
+        "n-step": {"n_step": 3, "reward_scale": "auto"},
+        "plain": {"temperature.in_backup": False},
         "heads": {"critic.discount_heads": 2, "n_step": 2},
         "measured": {"n_step": "auto", "min_n_step": 3, "final_gamma": 0.9, "actor.reduction": "auto"},
     },

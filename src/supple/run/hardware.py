@@ -10,7 +10,7 @@ from supple.config.tree import Tree, from_stored
 from supple.errors import CodeError, SettingError
 from supple.features.limits import EXPLORE_GENTLY
 from supple.policy import Policy, load_policy
-from supple.recipes import DEFAULT, NARROW_START, WIDE_START
+from supple.recipes import DEFAULT
 from supple.system.machine import MOST_THREADS
 from supple.system.paths import user_path
 from supple.system.quota import cores
@@ -30,7 +30,7 @@ def suggested(asked: Config, recipe: str) -> Tree:
         # Whatever the recipe, the correction starts at 0, with a standard deviation of 0.14 of its limit.
         actor = {"zero_head": True, "log_std_bounds": (-5, 1), "log_std_squash": True}
         settings |= {"random_steps": 0, "actor": actor, "symmetry": ()}
-    if recipe == DEFAULT and _is_gentle(dict(asked)):
+    if recipe == DEFAULT and is_gentle(dict(asked)):
         settings |= {"exploration.noise": ()}
     if isinstance(asked.base, PI):
         settings |= {"tracking": asked.base.pairs} | (_FOR_A_LOOP if recipe == DEFAULT else {})
@@ -46,9 +46,6 @@ def refined(usual: Config, asked: Config, recipe: str, amounts: int) -> Tree:
     if recipe in _RETUNED and asked.cost_limit is not None and amounts:
         ratio = -MOST_ENTROPY_UNDER_A_LIMIT / amounts
         settings["temperature.entropy_ratio"] = max(usual.temperature.entropy_ratio or 1, ratio)
-    stays_wide = not asked.temperature.learn
-    if _starts_wide(dict(usual.temperature)) and (stays_wide or _is_gentle(dict(asked))):
-        settings["temperature"] = NARROW_START
     return settings
 
 
@@ -70,33 +67,17 @@ def after_moving(before: Config, now: Config, asked: Tree) -> Tree:
     return gained | dict.fromkeys(too_rough(dict(before), dict(now)))
 
 
-def _is_gentle(settings: Tree) -> bool:
+def is_gentle(settings: Tree) -> bool:
     """Under `cost_limit`, episodes that push would break it whatever the actor does, and wind up the multiplier."""
     return any(settings[name] is not None for name in (*EXPLORE_GENTLY, "cost_limit"))
 
 
-def _leaves_simulation(before: Tree, now: Tree) -> bool:
-    return before["recipe"] == DEFAULT and not _is_gentle(before) and _is_gentle(now)
-
-
 def too_rough(before: Tree, now: Tree) -> list[str]:
     """The settings that a simulated run leaves behind where it moves to hardware: the default's searching noise."""
-    if not _leaves_simulation(before, now):
+    if before["recipe"] != DEFAULT or is_gentle(before) or not is_gentle(now):
         return []
     old, new = (Config(exploration=own["exploration"]).exploration.noise for own in (before, now))
     return ["exploration.noise"] if old == new and any(noise.fade for noise in old) else []
-
-
-def narrowed(before: Tree, now: Tree) -> Tree:
-    """For a new run on hardware with a simulated one's settings. A run that goes on keeps the α that it has learned."""
-    if not _leaves_simulation(before, now):
-        return {}
-    is_kept = all(_starts_wide(dict(Config(temperature=own["temperature"]).temperature)) for own in (before, now))
-    return {"temperature": NARROW_START} if is_kept else {}
-
-
-def _starts_wide(temperature: Tree) -> bool:
-    return WIDE_START.items() <= temperature.items()
 
 
 def with_base_frozen(asked: Tree) -> Tree:

@@ -137,17 +137,20 @@ def test_only_several_joints_in_simulation_start_wide(tmp_path):
     narrow = (0.01, True)
     assert start_of(Sampled, "sprint", run_dir=tmp_path) == (0.1, False)
     assert start_of("Pendulum-v1", "sprint") == start_of("CartPole-v1", "sprint") == narrow
-    assert start_of(Sampled, "sprint", temperature={"learn": False}) == start_of(Sampled, "frugal") == narrow
+    assert start_of(Sampled, "frugal") == narrow
     for recipe in ("sprint", tmp_path / "config.yaml"):
+        assert start_of(Sampled, recipe, temperature={"learn": False}) == narrow
         assert start_of(Sampled, recipe, safe_action=0) == start_of(Sampled, recipe, cost_limit=1) == narrow
         assert start_of(Sampled, recipe, safe_action=0, temperature={"initial": 0.2})[0] == 0.2
 
 
-def test_a_run_that_moves_to_hardware_keeps_the_alpha_that_it_has_learned(tmp_path):
+@pytest.mark.parametrize(("learned", "on_hardware"), [(0.003, 0.003), (0.08, 0.01)])
+def test_a_run_that_moves_to_hardware_keeps_its_alpha_unless_that_is_still_wide(learned, on_hardware, tmp_path):
     simulated = tiny(Sampled, "sprint").learn(100)
+    simulated.learner.temperature.log_alpha.detach().fill_(np.log(learned))
     simulated.save(tmp_path)
-    moved = supple.Agent.load(tmp_path, Sampled, safe_action=0)
-    assert moved.learner.temperature.alpha() == simulated.learner.temperature.alpha() != 0.1
+    assert supple.Agent.load(tmp_path, Sampled).learner.temperature.alpha() == pytest.approx(learned)
+    assert supple.Agent.load(tmp_path, Sampled, safe_action=0).learner.temperature.alpha() == pytest.approx(on_hardware)
 
 
 def test_a_simulated_run_that_moves_to_hardware_stops_searching(tmp_path):

@@ -14,6 +14,7 @@ from supple.errors import EnvError, SettingError
 from supple.plant.env import Plant
 from supple.recipes import DEFAULT, Task, find_recipe
 from supple.run import hardware
+from supple.run.setup import wide_start
 from supple.run.setup.asked import OF_GROUPS
 from supple.run.setup.opening import Setup, adapt_or_refuse, envs_each, finish, open_envs, without_impossible_workers
 from supple.spaces import ActionMap, Groups, Spaces
@@ -79,6 +80,7 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
         by_hand = {"final_gamma": None} if "gamma" in asked else {}  # a discount that the user gives stays as it is
         usual = override(recipe.build(task), stated)
         usual = override(usual, hardware.refined(usual, early, name, actions.continuous))
+        usual = override(usual, wide_start.narrowed(usual, early))
         config = override(usual, by_hand | asked | {"recipe": name})
         return finish(config, env, envs, spaces, is_shipped, eval_env, ranks, adapts=adapts, wrapping=wrapping)
     except BaseException:

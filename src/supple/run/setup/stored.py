@@ -16,6 +16,7 @@ from supple.envs.statistics import RunningStatisticsError
 from supple.envs.wrappers import Wrapping
 from supple.errors import FileError, SettingError, warn
 from supple.run import hardware
+from supple.run.setup import wide_start
 from supple.run.setup.opening import Setup, finish, open_envs, without_impossible_workers
 from supple.spaces import Spaces
 from supple.spaces.matching import check_same_meaning, check_same_spaces
@@ -44,6 +45,9 @@ def stored_setup(
     is_other = given is not None and before.env != (None if is_instance(given) else import_path(given))
 
     config = _as_asked(before, stored, asked, given, trust_code)
+    with storage.reading(checkpoint.path):
+        log_alpha = float(checkpoint.parts["weights"]["temperature.log_alpha"])
+    config = override(config, wide_start.cut_short(before, config, log_alpha))
     check_same_meaning(stored_spaces, before, config)
     env = config.env if given is None else given
     config = _fitted_to(env, config, asked, is_other)
