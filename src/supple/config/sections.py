@@ -60,6 +60,10 @@ class Network(Section):
     """The name of an optimiser in `torch.optim`. Only Adam and AdamW are compiled, so the others are slower."""
     optimizer_kwargs: Annotated[Keywords, Fact.MAY_NAME_CODE, Fact.ONLY_TRAINS] = Field(default_factory=dict)
     """Further keyword arguments for the optimiser. With any, the update is not compiled."""
+    muon: bool = False
+    """Under plain Adam or AdamW, the `hidden` layers move along their orthogonalised momentum, as in Muon. An update
+    then learns more, and takes longer.
+    """
     lr: NonNegative = 3e-4
     """Learning rate."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)

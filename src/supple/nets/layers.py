@@ -96,6 +96,10 @@ class MLP(nn.Module):
             if settings.norm
         )
 
+    def matrices(self, prefix: str) -> list[str]:
+        """The names of the linear layers' weights."""
+        return [f"{prefix}.linears.{index}.weight" for index in range(len(self.linears))]
+
     def forward(self, x: Tensor, uniform: Tensor | None = None, by_batch: bool = False) -> Tensor:
         """`uniform` is the dropout's noise, [member, batch, Σ widths]. Without it nothing is dropped."""
         norms = list(self.norms)

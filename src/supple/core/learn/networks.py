@@ -20,6 +20,7 @@ from supple.nets.actors import Actor
 from supple.nets.choices import OpenChoices
 from supple.nets.critics import Critics
 from supple.nets.heads import HEADS, CategoricalHead
+from supple.nets.layers import MLP
 from supple.nets.normalizers import RewardScale
 from supple.nets.patches import outline
 from supple.nets.recurrent import ListReader, Memory
@@ -141,7 +142,8 @@ class Learner(nn.Module):
             if lr is not None and settings.lr and isinstance(module, ListReader | Memory)
             for name, _ in module.named_parameters(prefix)
         }
-        return make_optimizer(trained_weights(net), settings, lr_factors, self.half_type == torch.float16)
+        hidden = net.body.matrices("body") if isinstance(net.body, MLP) else ()
+        return make_optimizer(trained_weights(net), settings, lr_factors, self.half_type == torch.float16, hidden)
 
     def choose_rules(self, auto: str) -> None:
         """With `auto` in the place of that word."""

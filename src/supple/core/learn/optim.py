@@ -1,7 +1,7 @@
 """From a loss to new weights: reduce, unscale, check, clip, apply."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from supple.config import Network
 from supple.errors import SettingError, suggest
+from supple.maths.orthogonal import orthogonalized
 from supple.system.distributed import ALONE
 
 Weights = Mapping[str, Tensor]
 LOSS_SCALE, LOSS_SCALE_GROWS_AFTER = 2.0**16, 2000  # as in `torch.amp.GradScaler`
 # A dead unit's moments decay into subnormal floats and stay there, and Intel's processors are slow on those.
 NEGLIGIBLE_MOMENT = 1e-35
+MUON_STEP = 0.25  # in learning rates: about as far as Adam moves a weight on noisy gradients
 
 
 class Optimizer(nn.Module):
@@ -142,9 +144,13 @@ class Adam(Optimizer):
         first, second = self.corrections
         direction = (self.exp_avg * first).div_(self.exp_avg_sq.sqrt().mul_(second).add_(self.settings.eps))
         self.corrections.copy_(self._next_corrections())
-        for weight, change, factor in zip(weights, self.by_weight(direction).values(), self.lr_factors, strict=True):
+        for weight, change, factor in zip(weights, self.changes(direction).values(), self.lr_factors, strict=True):
             if weight.requires_grad:
                 weight.addcmul_(change + decay * weight if decay and self.decoupled else change, lr, value=-factor)
+
+    def changes(self, direction: Tensor) -> dict[str, Tensor]:
+        """What the learning rate multiplies, by weight."""
+        return self.by_weight(direction)
 
     def moments(self) -> dict[str, dict[str, Any]]:
         first, second = self.by_weight(self.exp_avg), self.by_weight(self.exp_avg_sq)
@@ -155,6 +161,17 @@ class Adam(Optimizer):
             for key, tensor in own.items() if name in moments else ():
                 tensor.copy_(moments[name][key])
         self.corrections.copy_(self._next_corrections())
+
+
+class Muon(Adam):
+    """The hidden layers move along their orthogonalised momentum (Jordan et al. 2024), and all else as under Adam."""
+
+    hidden: Collection[str] = ()  # names of weights, [..., inputs, units]
+
+    def changes(self, direction: Tensor) -> dict[str, Tensor]:
+        momentum, eps = self.by_weight(self.exp_avg), self.settings.eps
+        own = {name: MUON_STEP * orthogonalized(momentum[name], eps) for name in momentum if name in self.hidden}
+        return super().changes(direction) | own
 
 
 class TorchOptimizer(Optimizer):
@@ -199,8 +216,17 @@ def is_traceable(settings: Network) -> bool:
     return settings.optimizer.casefold() in ("adam", "adamw") and not settings.optimizer_kwargs
 
 
-def make_optimizer(weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool) -> Optimizer:
-    return (Adam if is_traceable(settings) else TorchOptimizer)(weights, settings, lr_factors, scale_loss)
+def make_optimizer(
+    weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool, hidden: Collection[str] = ()
+) -> Optimizer:
+    """`hidden` names the weight matrices of hidden layers."""
+    if not is_traceable(settings):
+        return TorchOptimizer(weights, settings, lr_factors, scale_loss)
+    if not settings.muon:
+        return Adam(weights, settings, lr_factors, scale_loss)
+    muon = Muon(weights, settings, lr_factors, scale_loss)
+    muon.hidden = hidden
+    return muon
 
 
 def _optimizer_class(name: str) -> Any:
