@@ -158,6 +158,7 @@ OPTIONS = {
     },
     "optimiser": {
         "adam": {},
+        "muon": {"actor.muon": True, "critic.muon": True},
         "rmsprop": {"actor.optimizer": "RMSprop", "critic.optimizer": "RMSprop", "critic.max_grad_norm": 1},
         "schedule": {"actor.schedule": "cosine", "critic.schedule": "linear", "steps": 40, "actor.target": True},
         "averaged": {"actor.average": 0.1, "actor.average_span": 0.5},

@@ -30,7 +30,7 @@ class Task(NamedTuple):
 
 def sprint(task: Task) -> Config:
     """The least wall-clock time to a good policy."""
-    network = {"norm": "rms", "lr": 1.5e-3, "schedule": "inverse_time", "betas": (0.9, 0.99)}
+    network = {"norm": "rms", "muon": True, "lr": 1.5e-3, "schedule": "inverse_time", "betas": (0.9, 0.99)}
     return Config(
         n_step="auto",
         final_gamma="auto",

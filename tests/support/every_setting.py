@@ -117,6 +117,7 @@ def _of_a_network(net):
         "betas": ([0.5, 0.5],),
         "eps": (0.1,),
         "weight_decay": (0.5,),
+        "muon": (True,),
         "schedule": ("cosine",),
         "end_factor": (0.5, {f"{net}.schedule": "linear"}),
         "max_grad_norm": (1e-7,),
