@@ -130,8 +130,12 @@ def update_on_fake_tensors(**settings):
 
 @pytest.mark.parametrize("recipe", [FAST_SAC, {"recipe": "sprint"}], ids=["fast_sac", "sprint"])
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_an_update_in_half_precision_reads_nothing_back(recipe, precision, dtype):
-    assert update_on_fake_tensors(precision=precision, **recipe) == {dtype}
+@pytest.mark.parametrize("muon", [False, True])
+def test_an_update_in_half_precision_reads_nothing_back_and_only_muons_products_are_not_cast(
+    recipe, precision, dtype, muon
+):
+    settings = recipe | {"actor.muon": muon, "critic.muon": muon}
+    assert update_on_fake_tensors(precision=precision, **settings) == ({dtype, torch.float32} if muon else {dtype})
 
 
 def test_a_read_back_in_the_update_would_be_caught():

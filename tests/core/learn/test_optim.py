@@ -47,6 +47,23 @@ def test_steps_equal_pytorchs_optimisers(settings, reference, scale_loss):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("role", ["actor", "critic"])
+def test_muon_moves_the_hidden_layers_by_a_fixed_amount_and_all_else_as_adam_does(role):
+    changes = {}
+    for muon in (False, True):
+        agent = tiny(Sampled(), **{role: {"muon": muon, "hidden": (32, 16)}})
+        named = dict(getattr(agent.learner, role).named_parameters())
+        before, generator = copy.deepcopy(named), torch.Generator().manual_seed(0)
+        loss = sum((weight * torch.randn(weight.shape, generator=generator)).sum() for weight in named.values())
+        agent.learner.optimizer(role)(loss, named, torch.tensor(0.1))
+        changes[muon] = {name: (named[name] - before[name]).detach() for name in named}
+    differing = [name for name, change in changes[True].items() if not torch.equal(change, changes[False][name])]
+    assert differing == ["body.linears.0.weight", "body.linears.1.weight"]
+    for name in differing:
+        assert changes[True][name].square().mean().sqrt() == pytest.approx(0.025, rel=0.01)
+        assert torch.cosine_similarity(changes[True][name].flatten(), changes[False][name].flatten(), 0) > 0.5
+
+
 def test_the_moments_of_a_dead_unit_reach_zero_and_are_never_subnormal():
     named = {"weight": torch.ones(2, requires_grad=True)}
     optimizer = make_optimizer(named, Network(betas=(0.6, 0.7)), {}, False)
