@@ -10,6 +10,7 @@ from supple.config import Config
 from supple.errors import SettingError, suggest
 
 DEFAULT = "sprint"
+RETUNED = (DEFAULT, "frugal")  # the other recipes keep their published settings
 # Entropy at the start. With the second, the actor stays wide for about 1,500 more updates.
 NARROW_START, WIDE_START = {"initial": 0.01, "in_backup": True}, {"initial": 0.1, "in_backup": False}
 _SMALL_IMAGES = {"size": 16, "channels": (16, 32), "shift": 1}  # after Squint (2026)
@@ -89,10 +90,11 @@ def _hold(task: Task) -> int:
 
 def frugal(task: Task) -> Config:
     """The best return for a number of steps, for slow simulators and hardware."""
-    network = {"lr": 1e-3, "betas": (0.9, 0.99)}
+    network = {"muon": True, "lr": 1e-3, "betas": (0.9, 0.99)}
     return Config(
         n_step="auto",
         min_n_step=2,
+        final_gamma="auto",
         tau=0.01,
         batch_size=128,
         learning_starts=2000,
@@ -110,7 +112,7 @@ def frugal(task: Task) -> Config:
             **_LONG_AVERAGE,
         },
         critic={**network, "hidden": (128, 128, 128), "norm": "batch"},
-        temperature=_temperature(task, NARROW_START),
+        temperature=_temperature(task, _start(task) | {"in_backup": True}),
         replay={"recency": 1, "capacity": 100_000 if task.has_images else 1_000_000},
         images=_SMALL_IMAGES if task.has_cameras else {},
         exploration={"warmup_std": 0.5, "hold": _hold(task)},

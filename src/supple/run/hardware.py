@@ -10,14 +10,13 @@ from supple.config.tree import Tree, from_stored
 from supple.errors import CodeError, SettingError
 from supple.features.limits import EXPLORE_GENTLY
 from supple.policy import Policy, load_policy
-from supple.recipes import DEFAULT
+from supple.recipes import DEFAULT, RETUNED
 from supple.system.machine import MOST_THREADS
 from supple.system.paths import user_path
 from supple.system.quota import cores
 
 # A loop settles in tens of steps, and its plant is slow beside an update.
 _FOR_A_LOOP = {"gamma": 0.95, "final_gamma": None, "updates_per_step": 1, "learning_starts": 500}
-_RETUNED = (DEFAULT, "frugal")  # the other recipes keep their published settings
 UPDATES_A_SECOND, MOST_UPDATES_A_STEP = 200, 4
 # Noise that crosses a limit makes the policy keep its distance. This much lets one entry's deviation fall under 0.01.
 MOST_ENTROPY_UNDER_A_LIMIT = -3.75
@@ -40,10 +39,10 @@ def suggested(asked: Config, recipe: str) -> Tree:
 def refined(usual: Config, asked: Config, recipe: str, amounts: int) -> Tree:
     """Changes to the recipe's `usual` values. `amounts` is the number of continuous actions."""
     settings: Tree = {}
-    if recipe in _RETUNED and asked.control_period is not None:  # or the learner would mostly wait for the plant
+    if recipe in RETUNED and asked.control_period is not None:  # or the learner would mostly wait for the plant
         updates = min(UPDATES_A_SECOND * asked.control_period, MOST_UPDATES_A_STEP)
         settings["updates_per_step"] = max(usual.updates_per_step, updates)
-    if recipe in _RETUNED and asked.cost_limit is not None and amounts:
+    if recipe in RETUNED and asked.cost_limit is not None and amounts:
         ratio = -MOST_ENTROPY_UNDER_A_LIMIT / amounts
         settings["temperature.entropy_ratio"] = max(usual.temperature.entropy_ratio or 1, ratio)
     return settings

@@ -137,7 +137,8 @@ def test_only_several_joints_in_simulation_start_wide(tmp_path):
     narrow = (0.01, True)
     assert start_of(Sampled, "sprint", run_dir=tmp_path) == (0.1, False)
     assert start_of("Pendulum-v1", "sprint") == start_of("CartPole-v1", "sprint") == narrow
-    assert start_of(Sampled, "frugal") == narrow
+    assert start_of(Sampled, "frugal") == (0.1, True)
+    assert start_of(Sampled, "frugal", safe_action=0) == start_of("Pendulum-v1", "frugal") == narrow
     for recipe in ("sprint", tmp_path / "config.yaml"):
         assert start_of(Sampled, recipe, temperature={"learn": False}) == narrow
         assert start_of(Sampled, recipe, safe_action=0) == start_of(Sampled, recipe, cost_limit=1) == narrow

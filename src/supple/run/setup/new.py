@@ -78,10 +78,10 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
             actions.continuous,
         )
         by_hand = {"final_gamma": None} if "gamma" in asked else {}  # a discount that the user gives stays as it is
-        usual = override(recipe.build(task), stated)
+        usual = override(recipe.build(task), stated | {"recipe": name})
         usual = override(usual, hardware.refined(usual, early, name, actions.continuous))
         usual = override(usual, wide_start.narrowed(usual, early))
-        config = override(usual, by_hand | asked | {"recipe": name})
+        config = override(usual, by_hand | asked)
         return finish(config, env, envs, spaces, is_shipped, eval_env, ranks, adapts=adapts, wrapping=wrapping)
     except BaseException:
         if envs is not None:

@@ -1,10 +1,10 @@
-"""Where the default's wide start does not apply: on hardware, under a limit, and with an α that would never fall."""
+"""Where a recipe's wide start does not apply: on hardware, under a limit, and with an α that would never fall."""
 
 import math
 
 from supple.config import Config
 from supple.config.tree import Tree
-from supple.recipes import NARROW_START, WIDE_START
+from supple.recipes import NARROW_START, RETUNED, WIDE_START
 from supple.run import hardware
 
 
@@ -13,7 +13,7 @@ def narrowed(usual: Config, now: Config) -> Tree:
 
     An earlier run that started wide against the rule was told to, and that stands.
     """
-    starts_wide = WIDE_START.items() <= dict(usual.temperature).items()
+    starts_wide = usual.recipe in RETUNED and usual.temperature.initial == WIDE_START["initial"]
     return {"temperature": NARROW_START} if starts_wide and _rules_it_out(now) and not _rules_it_out(usual) else {}
 
 
