@@ -31,7 +31,7 @@ def asked_settings(env: Any, recipe: Any, overrides: Mapping[str, Any]) -> Tree:
         # Settings that came after that run get the values that mean "as before", and not those of today's recipe.
         base = merge(as_tree(Config()), base)
         base = merge(base, dict.fromkeys(_outdated(base, merge(base, overrides), env)))
-        base = merge(base, wide_start.narrowed(Config(**base), Config(**merge(base, overrides))))
+        base = merge(base, wide_start.narrowed(base, merge(base, overrides)))
         if base["interface"] and (_is_other(base, env) or "env_kwargs" in overrides):  # a robot states them anew
             base = {name: value for name, value in base.items() if name not in {"interface", "log_info", *OF_GROUPS}}
     return merge(base, overrides)

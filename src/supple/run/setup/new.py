@@ -80,7 +80,7 @@ def new_setup(env: Any, asked: Tree, eval_env: Any, ranks: Ranks, fit: Callable[
         by_hand = {"final_gamma": None} if "gamma" in asked else {}  # a discount that the user gives stays as it is
         usual = override(recipe.build(task), stated | {"recipe": name})
         usual = override(usual, hardware.refined(usual, early, name, actions.continuous))
-        usual = override(usual, wide_start.narrowed(usual, early))
+        usual = override(usual, wide_start.narrowed(dict(usual), dict(early)))
         config = override(usual, by_hand | asked)
         return finish(config, env, envs, spaces, is_shipped, eval_env, ranks, adapts=adapts, wrapping=wrapping)
     except BaseException:
