@@ -21,7 +21,7 @@ def orthogonalized(matrices: Tensor, eps: float) -> Tensor:
     rows, columns = matrices.shape[-2:]
     size = max(size for size in range(1, GROUP + 1) if columns % size == 0)
     groups = matrices.reshape(-1, rows, columns // size, size).transpose(1, 2).reshape(-1, rows, size)
-    identity = torch.eye(size, device=matrices.device)
+    identity = torch.eye(size, dtype=matrices.dtype, device=matrices.device)
 
     def trace(x: Tensor) -> Tensor:
         return (x * identity).sum((1, 2), keepdim=True)
