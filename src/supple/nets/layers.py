@@ -98,7 +98,7 @@ class MLP(nn.Module):
 
     def matrices(self, prefix: str) -> list[str]:
         """The names of the linear layers' weights."""
-        return [f"{prefix}.linears.{index}.weight" for index in range(len(self.linears))]
+        return [name for name, _ in self.linears.named_parameters(f"{prefix}.linears") if name.endswith(".weight")]
 
     def forward(self, x: Tensor, uniform: Tensor | None = None, by_batch: bool = False) -> Tensor:
         """`uniform` is the dropout's noise, [member, batch, Σ widths]. Without it nothing is dropped."""

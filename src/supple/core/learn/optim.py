@@ -164,9 +164,21 @@ class Adam(Optimizer):
 
 
 class Muon(Adam):
-    """The hidden layers move along their orthogonalised momentum (Jordan et al. 2024), and all else as under Adam."""
+    """The `hidden` weights move along their orthogonalised momentum (Jordan et al. 2024), and all else as under Adam.
 
-    hidden: Collection[str] = ()  # names of weights, [..., inputs, units]
+    They keep Adam's second moment too, so that a stored run can go on under either rule.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        settings: Network,
+        lr_factors: Mapping[str, float],
+        scale_loss: bool,
+        hidden: Collection[str],
+    ) -> None:
+        super().__init__(weights, settings, lr_factors, scale_loss)
+        self.hidden = hidden
 
     def changes(self, direction: Tensor) -> dict[str, Tensor]:
         momentum, eps = self.by_weight(self.exp_avg), self.settings.eps
@@ -219,14 +231,12 @@ def is_traceable(settings: Network) -> bool:
 def make_optimizer(
     weights: Weights, settings: Network, lr_factors: Mapping[str, float], scale_loss: bool, hidden: Collection[str] = ()
 ) -> Optimizer:
-    """`hidden` names the weight matrices of hidden layers."""
+    """`hidden` names the weight matrices of hidden layers, which are [..., inputs, units]."""
     if not is_traceable(settings):
         return TorchOptimizer(weights, settings, lr_factors, scale_loss)
-    if not settings.muon:
-        return Adam(weights, settings, lr_factors, scale_loss)
-    muon = Muon(weights, settings, lr_factors, scale_loss)
-    muon.hidden = hidden
-    return muon
+    if settings.muon and hidden:
+        return Muon(weights, settings, lr_factors, scale_loss, hidden)
+    return Adam(weights, settings, lr_factors, scale_loss)
 
 
 def _optimizer_class(name: str) -> Any:
